@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import shutil
 
 import torch
@@ -9,6 +10,8 @@ from lorasafe.lab.seeded import Checkpoint, Spec, lora
 
 COMPILE, STACK = "TorchCompileModel_LoRASafe", "LoRAStack_LoRASafe"
 HTML_NAME = "<img src=x onerror=window.injected=1> & [[a|b]] _c_ *d*.safetensors"
+if os.name == "nt":  # Windows allows none of <>|* in a file's name.
+    HTML_NAME = "&lt;img src=x onerror=window.injected=1&gt; & [[a]] _c_.safetensors"
 HTML_MODEL, HTML_WORD = "<b>bold<script>window.injected=1</script>", "<img src=y onerror=window.injected=1>"
 STYLE = "styles/water_colour.safetensors"
 TABS = itertools.count(1)
