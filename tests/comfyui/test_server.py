@@ -79,10 +79,12 @@ def test_every_api_workflow_is_run():
 
 
 def test_demo(server, tmp_path, capsys):
-    demo.compare(server, tmp_path, TOLERANCE, rounds=1)
+    demo.compare(server, tmp_path, gpu=False, rounds=1, width=256)
     printed = capsys.readouterr().out
     assert "12 leaves fused" in printed and "2 LoRAs applied" in printed and "on the host" not in printed
-    assert len(re.findall(r"\d+ ms a step \(", printed)) == 2 and "of plain ComfyUI's" in printed
+    assert len(re.findall(r"\d+ ms \(", printed)) == 4 and "of plain ComfyUI's" in printed
+    plain, ours = map(float, re.search(r"exact LoRA +(\S+) +(\S+)", printed).groups())
+    assert ours < TOLERANCE and 10 * TOLERANCE < plain < 0.1
     low, high = Image.open(tmp_path / "ours.png").convert("L").getextrema()
     assert high - low > 100 and (tmp_path / "plain.png").is_file()
 

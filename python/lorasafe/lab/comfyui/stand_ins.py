@@ -12,14 +12,15 @@ from types import SimpleNamespace
 from typing import Any
 
 import comfy.sd
+import comfy.utils
 import folder_paths
 import nodes
 import torch
 from torch import Tensor
 
 from lorasafe.lab.comfyui import zoo
-from lorasafe.lab.comfyui.seeded import Conditioning, allow_any_width
-from lorasafe.lab.seeded import Spec, noise
+from lorasafe.lab.comfyui.seeded import Conditioning, allow_any_width, load
+from lorasafe.lab.seeded import Checkpoint, Spec, noise
 from lorasafe.lab.seeded.models import POOLED_WIDTH
 
 TEXT_TOKENS = 19
@@ -61,6 +62,20 @@ class Projection:
         colours = torch.einsum("bchw,cr->brhw", frames.float().cpu(), noise("vae", 0, channels, 3))
         pixels = torch.nn.functional.interpolate(colours, scale_factor=16 if channels == 128 else 8, mode="bicubic")
         return (pixels / pixels.std()).sigmoid().movedim(1, -1)
+
+
+class WidenedLoader:
+    """Loads a seeded file's stored values in f32 on any device, so that ComfyUI merges a LoRA with no rounding."""
+
+    FUNCTION, RETURN_TYPES = "load", ("MODEL",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"unet_name": ("STRING", {})}}
+
+    def load(self, unet_name: str) -> tuple[Any]:
+        path = folder_paths.get_full_path_or_raise("diffusion_models", unet_name)
+        return (load(Checkpoint(comfy.utils.load_torch_file(path)).widened()),)
 
 
 def _load_encoder(self: object, clip_name: str = "", **inputs: str) -> tuple[Encoder | int | None]:
@@ -106,4 +121,4 @@ _replace("LTXVAudioVAELoader", lambda **files: Projection(sound=True))
 _replace("LatentUpscaleModelLoader", lambda **files: None)
 _replace("LTXVLatentUpsampler", _upsample)
 
-NODE_CLASS_MAPPINGS: dict[str, type] = {}
+NODE_CLASS_MAPPINGS: dict[str, type] = {"WidenedLoader": WidenedLoader}
