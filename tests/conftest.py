@@ -1,8 +1,10 @@
 import functools
 import os
+from collections import Counter
 
 import pytest
 from lorasafe import hosts
+from tools import require
 
 
 def pytest_addoption(parser):
@@ -23,6 +25,22 @@ def pytest_configure(config):
         "0"  # A test must know its route. The servers and commands that tests start inherit it.
     )
     config.pluginmanager.register(RootIsNoPackage())
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """Says what the run left out. scripts/test repeats the lines that start with "Left out" at its end."""
+    skips = Counter(each.longrepr[2].removeprefix("Skipped: ") for each in terminalreporter.stats.get("skipped", []))
+    for reason, count in skips.most_common():
+        terminalreporter.write_line(f"Left out: {count} skipped: {reason}")
+    if not config.getoption("--whole"):
+        terminalreporter.write_line("Left out: the big matrices ran a seeded sample. Add --whole to run every case")
+
+
+@pytest.fixture
+def nvrtc():
+    import torch
+
+    require(torch.version.cuda, "this torch ships no NVRTC")
 
 
 @pytest.fixture

@@ -30,6 +30,7 @@ from lorasafe.lab.seeded import Spec, checkpoint, noise, relative_error
 from lorasafe.report import last_report
 from lorasafe.settings import CompileSettings
 from placing import MIB, place, pretending
+from tools import require_cpp_compiler
 
 SPEC = Spec("flux1", hidden=128)
 LEAVES = {"flux": "double_blocks.0.img_attn.proj", "wan": "blocks.0.self_attn.o"}
@@ -418,6 +419,7 @@ def test_a_failing_compiler_is_explained_and_the_next_prompt_works(long_lived, m
 
 
 def test_real_inductor_with_a_mode_and_a_lora_branch(monkeypatch):
+    require_cpp_compiler()
     compiler.compiler_for.cache_clear()
     monkeypatch.setattr(compiler, "compile_graph", REAL_COMPILE)
     base = with_seeded_lora(build("flux"), SPEC)

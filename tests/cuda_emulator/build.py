@@ -12,9 +12,9 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import pytest
 import torch
 from lorasafe.engine.cuda import discovery
+from tools import require
 
 HERE = Path(__file__).parent
 CACHE = HERE.parents[1] / ".cache" / "cuda_emulator"
@@ -29,8 +29,8 @@ def library():
     """The path of the one library that stands in for the driver, NVRTC and cuBLASLt."""
     folders = sorted((Path(torch.__file__).parents[1] / "nvidia").glob("*/include"))
     headers = [folder / name for folder in folders for name in ("cuda.h", "nvrtc.h", "cublasLt.h")]
-    if sys.platform != "linux" or not shutil.which("g++") or sum(map(Path.exists, headers)) < 3:
-        pytest.skip("the CUDA emulator needs Linux, g++ and the headers that come with a CUDA build of torch")
+    buildable = sys.platform == "linux" and shutil.which("g++") and sum(map(Path.exists, headers)) >= 3
+    require(buildable, "the CUDA emulator needs Linux, g++ and the headers that come with a CUDA build of torch")
     flags = [*FLAGS, *(f"-I{folder}" for folder in folders)]
     this_cpu = gxx("-march=native", "-Q", "--help=target")
 

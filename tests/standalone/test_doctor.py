@@ -16,7 +16,7 @@ from lorasafe.engine.checks import cases
 from lorasafe.engine.executor import Executor
 
 CPU = torch.device("cpu")
-needs_nvrtc = pytest.mark.skipif(torch.version.cuda is None, reason="this torch has no NVRTC")
+needs_nvrtc = pytest.mark.usefixtures("nvrtc")
 
 
 def doctor(capsys, *arguments):

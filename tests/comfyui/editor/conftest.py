@@ -1,14 +1,14 @@
 import pytest
 from lorasafe import hosts
+from tools import require, require_module
 
 
 @pytest.fixture(scope="package")
 def window(server, host):
-    pytest.importorskip("playwright.sync_api")
+    require_module("playwright")
     from . import browser
 
-    if not browser.chromium():
-        pytest.skip("chromium is not on the PATH")
+    require(browser.chromium(), "chromium is not on the PATH")
     if hosts.installed() not in (None, host):
         pytest.skip("both hosts serve the same front end, and these tests run on the installed one")
     browser.add_odd_files(server.base / "models/loras")

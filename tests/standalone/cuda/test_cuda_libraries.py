@@ -11,8 +11,9 @@ import torch
 from lorasafe import _native
 from lorasafe.engine import cuda
 from lorasafe.engine.cuda import discovery
+from tools import require_module
 
-needs_nvrtc = pytest.mark.skipif(not torch.version.cuda, reason="this torch ships no NVRTC")
+needs_nvrtc = pytest.mark.usefixtures("nvrtc")
 
 LAYOUTS = {
     "Linux, CUDA 12": (
@@ -136,7 +137,7 @@ def test_a_bad_architecture_is_refused(arch, message):
 @pytest.mark.parametrize("tile", ["Tile<128, 256, 4>", "Tile<128, 128, 3>"])
 @pytest.mark.parametrize(("codes", "mma", "count"), [("I8", "IMMA", 64), ("E4M3", "QMMA", 32), ("Bf16", "HMMA", 64)])
 def test_the_main_loop_is_little_but_tensor_core_work(tmp_path, codes, mma, count, tile):
-    nvdisasm = pytest.importorskip("triton").knobs.nvidia.nvdisasm.path
+    nvdisasm = require_module("triton").knobs.nvidia.nvdisasm.path
     (compiled,) = cuda.compile_for(["sm_89"], [f"gemm<{codes}, Bf16, {tile}>"])
     (tmp_path / "cubin").write_bytes(compiled.cubin)
     sass = subprocess.run([nvdisasm, "-c", tmp_path / "cubin"], capture_output=True, text=True, check=True).stdout

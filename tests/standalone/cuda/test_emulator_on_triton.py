@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import torch
 from cuda_emulator import Violation, build, emulated
+from tools import require_module
 
-triton = pytest.importorskip("triton")
+triton = require_module("triton")
 tl = triton.language
 
 TILE = 64
