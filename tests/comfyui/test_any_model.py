@@ -240,3 +240,23 @@ def test_a_layer_that_scales_its_input_does_not_scale_its_lora():
     before, expected = zoo.sample(WAN, wide), zoo.sample(WAN, with_lora(wide, file))
     assert relative_error(zoo.sample(WAN, stacked(base, file)) - before, expected - before) < 0.002
     assert last_report().branches == {path}
+
+
+@pytest.mark.parametrize(
+    ("stacks", "compile_node", "merges"),
+    [
+        (["merge"], None, True),
+        (["merge", "auto"], "auto", True),
+        (["merge", "branch"], None, False),
+        (["merge"], "branch", False),
+        (["branch"], "merge", True),
+    ],
+)
+def test_the_compile_nodes_lora_mode_wins_over_the_stacks_unless_it_is_auto(stacks, compile_node, merges):
+    base, file = zoo.model(WAN), zoo.lora(WAN, size=0.1)
+    ours = stacked(base, file, lora_mode=stacks[0])
+    for mode in stacks[1:]:
+        ours = stacked(ours, lora_mode=mode)
+    output = zoo.sample(WAN, compiled(ours, lora_mode=compile_node) if compile_node else ours)
+    assert (bool(last_report().merged), bool(last_report().branches)) == (merges, not merges)
+    assert relative_error(output, zoo.sample(WAN, with_lora(base, file))) < TOLERANCE

@@ -214,6 +214,7 @@ def test_torch_files_go_through_the_safe_loader(models, models_folder):
         ({"lora_0": "стиль/風.safetensors"}, "lora_0: no such input"),
         ({"lora_1": "стиль/風.safetensors", "strength_model_1": 0.5}, "strength_model_1: no such input"),
         ({"on_mismatch": "ignore"}, "on_mismatch"),
+        ({"lora_mode": "fold"}, "lora_mode"),
     ],
 )
 def test_api_prompts(inputs, complaint, models, save, models_folder, monkeypatch):

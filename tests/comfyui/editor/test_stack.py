@@ -54,7 +54,7 @@ def test_further_controls_open_from_the_row_and_show_in_it(editor):
     editor.open(graph(**files(1), strength_1=0.8))
     editor.look_at(STACK)
     shown = f"nodeOf('{STACK}').widgets.filter((it) => !it.hidden && !it.element).map((it) => [it.name, it.value])"
-    assert editor.js(shown) == [["on_mismatch", "error"]]
+    assert editor.js(shown) == [["on_mismatch", "error"], ["lora_mode", "auto"]]
     editor.row(1).get_by_label("More controls").click()
     assert editor.js(shown)[1:] == [["clip_strength_1", 0.8], ["start_1", 0], ["end_1", 1], ["blocks_1", ""]]
     if editor.is_vue:

@@ -46,7 +46,7 @@ class _MergedWeight(Tensor):
             if name in _WRITES or (name.endswith("_") and not name.endswith("__")):
                 raise RuntimeError(
                     f"Another node writes to the weight of {args[0].exposure.path} during sampling, while its LoRAs "
-                    "are kept apart from it. Set lora_mode to merge on TorchCompileModel_LoRASafe."
+                    "are kept apart from it. Set lora_mode to merge on the stack or compile node."
                 )
         return cls.__torch_dispatch__(func, (), args, kwargs)
 

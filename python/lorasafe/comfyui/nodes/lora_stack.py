@@ -12,9 +12,11 @@ from lorasafe.comfyui.host import editor, validation
 from lorasafe.comfyui.lora import slots
 from lorasafe.comfyui.lora.slots import EMPTY, SLOT_LIKE, STRENGTH_LIMIT, InputError
 from lorasafe.comfyui.nodes import CATEGORY
+from lorasafe.settings import CHOICES
 
 DECLARED_SLOTS = 8
 ON_MISMATCH = ("error", "warn", "apply_what_fits")
+LORA_MODES = CHOICES["lora_mode"]
 STRENGTH = {"default": 1.0, "min": -STRENGTH_LIMIT, "max": STRENGTH_LIMIT, "step": 0.01}
 PART = {"min": 0.0, "max": 1.0, "step": 0.001}
 UNDECLARED = {
@@ -75,6 +77,11 @@ class LoRAStack:
             optional[f"lora_{number}"] = (files, {"default": EMPTY, "tooltip": "A file in models/loras."})
             optional[f"strength_{number}"] = ("FLOAT", {**STRENGTH, "tooltip": "1 is as trained; 0 skips the file."})
         optional["lora_stack"] = ("LORA_STACK", {"tooltip": "LoRAs listed by another node. They apply first."})
+        mode = (
+            "For all of this model's LoRAs. branch runs them beside the weights: exact on int8, fp8 and GGUF, and a "
+            "new strength is instant. merge writes them into the weights, as ComfyUI does. auto picks for each layer."
+        )
+        optional["lora_mode"] = (list(LORA_MODES), {"default": LORA_MODES[0], "tooltip": mode})
         return {
             "required": {"model": ("MODEL", {"tooltip": "The model to apply the LoRAs to, in the slots' order."})},
             "optional": optional,
@@ -82,10 +89,10 @@ class LoRAStack:
         }
 
     @classmethod
-    def VALIDATE_INPUTS(cls, on_mismatch: str | None = None, **inputs: Any) -> bool | str:
+    def VALIDATE_INPUTS(cls, on_mismatch: str | None = None, lora_mode: str | None = None, **inputs: Any) -> bool | str:
         """Linked inputs are `None` here, and are checked when the node runs."""
         try:
-            _check_choice(on_mismatch or ON_MISMATCH[0])
+            _check_choices(on_mismatch or ON_MISMATCH[0], lora_mode or LORA_MODES[0])
             _known_slots(inputs)
         except InputError as error:
             validation.blame(error.name)
@@ -93,7 +100,7 @@ class LoRAStack:
         return True
 
     @classmethod
-    def IS_CHANGED(cls, **inputs: Any) -> str:
+    def IS_CHANGED(cls, lora_mode: str | None = None, **inputs: Any) -> str:
         if native.problem():
             return ""
         from lorasafe.comfyui.lora.lora_files import stamp
@@ -111,26 +118,36 @@ class LoRAStack:
         on_mismatch: str = ON_MISMATCH[0],
         unique_id: str | None = None,
         lora_stack: Any = None,
+        lora_mode: str = LORA_MODES[0],
         **inputs: Any,
     ) -> tuple[Any, Any | None, str]:
-        _check_choice(on_mismatch)
+        _check_choices(on_mismatch, lora_mode)
         filled = slots.active({name: value for name, value in inputs.items() if value is not None}, lora_stack)
         if not filled:
             self._held = []
             editor.show(unique_id, "No LoRA selected.")
+            if lora_mode != "auto":  # It is meant for other loaders' LoRAs.
+                model = _with_mode(model.clone(), lora_mode, unique_id)
             return model, clip, "No LoRA selected."
         if problem := native.problem():
             raise RuntimeError(problem)
 
         from lorasafe.comfyui.lora.stacking import Stack
-        from lorasafe.comfyui.sampling import session
 
         stack = Stack(model, clip, filled, on_mismatch)
         self._held = stack.files
-        session.attach(stack.model, node=unique_id, topic="loras")
+        _with_mode(stack.model, lora_mode, unique_id)
         warnings = [editor.WARNING + warning for warning in stack.warnings]
         editor.show(unique_id, "\n".join([stack.headline(), *warnings, *stack.lines]))
         return stack.model, stack.clip, "\n".join(stack.lines)
+
+
+def _with_mode(clone: Any, lora_mode: str, node: str | None) -> Any:
+    """Has runs of `clone` apply its LoRAs in this mode. `auto` keeps the choice of a stack node upstream."""
+    from lorasafe.comfyui.sampling import session
+
+    session.attach(clone, node=node, topic="loras", **({} if lora_mode == "auto" else {"stack_mode": lora_mode}))
+    return clone
 
 
 def _known_slots(inputs: dict[str, Any]) -> list[slots.Slot]:
@@ -139,6 +156,7 @@ def _known_slots(inputs: dict[str, Any]) -> list[slots.Slot]:
     return slots.active(own, own.pop("lora_stack", None))
 
 
-def _check_choice(on_mismatch: str) -> None:
-    if on_mismatch not in ON_MISMATCH:
-        raise InputError("on_mismatch", f"{on_mismatch!r} is not a choice. Pick one of {', '.join(ON_MISMATCH)}.")
+def _check_choices(on_mismatch: str, lora_mode: str) -> None:
+    for name, value, choices in (("on_mismatch", on_mismatch, ON_MISMATCH), ("lora_mode", lora_mode, LORA_MODES)):
+        if value not in choices:
+            raise InputError(name, f"{value!r} is not a choice. Pick one of {', '.join(choices)}.")

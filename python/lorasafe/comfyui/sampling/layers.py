@@ -53,7 +53,7 @@ class Layers:
             if leaf is None or leaf.stack:
                 raise RuntimeError(
                     f"Another node replaced {path} as the model loaded, so its LoRAs cannot run beside it. "
-                    "Set lora_mode to merge on TorchCompileModel_LoRASafe."
+                    "Set lora_mode to merge on the stack or compile node."
                 )
             on_read = functools.partial(report.add, report.merged, Report.READ_DIRECTLY, path)
             inputs = taken.widened.get(path, leaf.module.in_features)

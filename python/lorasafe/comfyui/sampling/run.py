@@ -45,8 +45,7 @@ def taken_over(guider: Any, given: Mapping[str, Any], asked: Request, report: Re
         yield
         return
 
-    mode = asked.settings.lora_mode if asked.settings else "auto"
-    policy = takeover.Policy(mode, traced, _tokens(patcher, given), _gpu(patcher))
+    policy = takeover.Policy(asked.lora_mode, traced, _tokens(patcher, given), _gpu(patcher))
     schedule = Schedule(patcher.get_model_object("model_sampling"), given["sigmas"])
     taken = takeover.take(patcher, policy, schedule, report, own_key)
     in_place = kept.inherit(patcher.model, taken.stacks)
@@ -72,7 +71,7 @@ def taken_over(guider: Any, given: Mapping[str, Any], asked: Request, report: Re
         if (taken.stacks or taken.vectors) and len(given["sigmas"]) > 1 and run.was_bypassed():
             raise RuntimeError(
                 "This sampler did not run the model in a way that we can follow, so LoRA-Safe Compile could not "
-                "apply its LoRAs. Set lora_mode to merge on TorchCompileModel_LoRASafe."
+                "apply its LoRAs. Set lora_mode to merge on the stack or compile node."
             )
     if not getattr(patcher, "notices_offloading", False):  # A placement's budgets have no room for them between runs.
         kept.keep(patcher.model, patcher.load_device, taken.stacks)

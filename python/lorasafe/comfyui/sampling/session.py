@@ -42,6 +42,13 @@ class Request:
     """Whether to run LoRAs as branches."""
     nodes: tuple[tuple[str, Topic], ...] = ()
     """The editor's id of each node that shows the report, and the part that it leads with."""
+    stack_mode: str = "auto"
+    """The `lora_mode` of the last stack node that sets one."""
+
+    @property
+    def lora_mode(self) -> str:
+        """The compile node's, unless that is `auto`."""
+        return self.settings.lora_mode if self.settings and self.settings.lora_mode != "auto" else self.stack_mode
 
 
 def request(patcher: Any) -> Request:
