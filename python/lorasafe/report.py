@@ -43,7 +43,7 @@ class Report:
     """The one reason in `merged` that leaves the stored weight as it is."""
 
     engine: str | None = None
-    """`rust` or `torch`; `None` without the compile node."""
+    """`rust` or `torch`; `None` without the compile node, or where `auto` could use neither."""
     fused: set[str] = field(default_factory=set)
     """Leaves that ran inside a fused region; on the torch engine, the modules that ran compiled."""
     host_leaves: dict[str, set[str]] = field(default_factory=dict)

@@ -372,7 +372,7 @@ def test_the_inputs_reach_the_compiler(long_lived, graphs):
     inputs = {"mode": "reduce-overhead", "dynamic": True, "disable_cudagraphs": False, "skip_dynamic_cudagraphs": False}
     ours = leaves_only(long_lived["flux"], **inputs)
     sample(ours)
-    assert set(graphs) == {compiler.Options("inductor", "reduce-overhead", False, True, False, capture=False)}
+    assert set(graphs) == {compiler.Options("inductor", "reduce-overhead", False, True, False, "torch", capture=False)}
     assert last_report().fused == {"double_blocks.0.img_attn.qkv", "double_blocks.0.txt_attn.qkv"}
     assert last_report().notes == ["no CUDA graphs: the model runs on cpu"]
     graphs.clear()
@@ -411,7 +411,7 @@ def test_a_failing_compiler_is_explained_and_the_next_prompt_works(long_lived, m
 
     compiler.compiler_for.cache_clear()
     base = long_lived["flux"]
-    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match=r"could not build .*qkv.*bypass.*find C"):
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match=r"could not build .*qkv.*to auto.*find C"):
         patch.setattr(compiler, "compile_graph", fail)
         sample(leaves_only(base))
     assert relative_error(sample(leaves_only(base)), sample(base)) < TOLERANCE

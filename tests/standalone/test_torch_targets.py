@@ -70,9 +70,9 @@ def test_a_mode_becomes_options_that_torch_takes(mode, capture):
 
 def test_a_missing_toolchain_is_named(monkeypatch):
     monkeypatch.setattr(torch.utils._triton, "has_triton_package", lambda: False)
-    with pytest.raises(RuntimeError, match=r"needs Triton on cuda:0.*pip install triton.*bypass"):
+    with pytest.raises(RuntimeError, match=r"needs Triton on cuda:0.*pip install triton.*engine to auto"):
         compiler.check_toolchain(torch.device("cuda", 0))
     monkeypatch.setenv("CXX", "no-such-compiler")
     absent = torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)})
-    with absent, pytest.raises(RuntimeError, match=r"needs a C\+\+ compiler.*Install g\+\+.*bypass"):
+    with absent, pytest.raises(RuntimeError, match=r"needs a C\+\+ compiler.*Install g\+\+.*engine to auto"):
         compiler.check_toolchain(torch.device("cpu"))

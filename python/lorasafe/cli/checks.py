@@ -143,12 +143,10 @@ def kernels(executor: Executor, subject: str, deadline: float = math.inf) -> Ite
 
 
 def torch_engine(device: torch.device, needed: bool) -> Finding:
-    from lorasafe.engine.torch_compile.compiler import check_toolchain
+    from lorasafe.engine.torch_compile.compiler import missing_tool
 
-    try:
-        check_toolchain(device)
-    except RuntimeError as error:
-        return Finding("FAIL" if needed else "note", f"{device} torch engine", str(error))
+    if missing := missing_tool(device):
+        return Finding("FAIL" if needed else "note", f"{device} torch engine", f"{missing}.")
     return Finding("ok", f"{device} torch engine", "its compiler is installed")
 
 

@@ -11,7 +11,15 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
+
 _thread = threading.local()
+
+
+def planner_is_on(device: torch.device) -> bool:
+    """Whether a model on `device` may run inside the planner. It starts there, within the model's own `forward`."""
+    enabled = getattr(sys.modules.get("comfy.model_prefetch"), "malloc_graph_enabled", None)
+    return bool(enabled and enabled(device))
 
 
 @contextmanager

@@ -29,7 +29,7 @@ _TOOLTIPS = {
     "fallback_to_full_model_if_no_targets": "If compile_transformer_only finds nothing to compile: compile the "
     "whole model, instead of skipping with a warning.",
     "engine": "auto uses the Rust executor for the families that it fuses, on a CPU or NVIDIA GPU, and "
-    "torch.compile for the rest. rust stops with an error wherever it cannot run.",
+    "torch.compile, where it can run, for the rest. rust and torch stop with an error where they cannot run.",
     "lora_mode": "branch runs LoRAs beside the weights: exact on int8, fp8 and GGUF, and a new strength is "
     "instant. merge folds them in once. auto picks for each layer.",
     "matmul": "as_loaded keeps the precision that ComfyUI would use. fp8 (RTX 40 and later) and int8 "

@@ -36,7 +36,7 @@ def compiled(model: Any, settings: CompileSettings, node: str | None) -> Any:
     if settings.matmul != "as_loaded":
         raise ValueError(f"matmul: {settings.matmul} needs the Rust engine, which is not in use. Pick as_loaded.")
     if obstacle == native.problem():
-        _warn_once(f"using torch.compile, which is slower to start. {obstacle}")
+        _warn_once(f"no block is fused, and torch.compile is used where it can run. {obstacle}")
 
     from lorasafe.comfyui.sampling import torch_engine
 

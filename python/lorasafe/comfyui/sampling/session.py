@@ -81,6 +81,11 @@ def _reported_run(executor: Any, *args: Any, **kwargs: Any) -> Any:
     patcher = guider.model_patcher
     asked = request(patcher)
     report = Report(asked.engine, loras=_count_loras(patcher))
+    if asked.engine == "torch" and asked.settings:
+        from lorasafe.comfyui.sampling import torch_engine
+
+        if torch_engine.declines(patcher, asked.settings, report):
+            asked = dataclasses.replace(asked, engine=None)  # The LoRAs then run as with the stack node alone.
     guider.model_options["transformer_options"][reports.OPTION] = report
     time_steps(guider.model_options, patcher.load_device, report)
 

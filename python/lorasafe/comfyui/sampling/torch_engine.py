@@ -20,6 +20,7 @@ from torch.nn import Module
 
 from lorasafe.comfyui import families
 from lorasafe.comfyui.host import methods
+from lorasafe.comfyui.host.allocations import planner_is_on
 from lorasafe.comfyui.host.layer_classes import share_classes
 from lorasafe.comfyui.host.swaps import cover
 from lorasafe.engine.torch_compile import compiler
@@ -32,6 +33,13 @@ COMPILES_PER_RUN = 8
 """How many calls of the model may compile in one run. Past that, a patch is changing on every step."""
 
 _compiles: WeakKeyDictionary[Report, Counter[torch.device]] = WeakKeyDictionary()  # Each GPU's thread has its count.
+_failures: dict[tuple[type, CompileSettings], str] = {}
+"""Why `engine=auto` gave up compiling a kind of model with these inputs."""
+
+_NO_TARGETS = (
+    "this model has none of the layers that compile_transformer_only looks for. "
+    "Turn it off, or turn fallback_to_full_model_if_no_targets on and CUDA graphs off"
+)
 
 
 def attach(clone: Any, settings: CompileSettings) -> None:
@@ -40,9 +48,44 @@ def attach(clone: Any, settings: CompileSettings) -> None:
     clone.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, functools.partial(_apply_model, settings))
 
 
+def declines(patcher: Any, settings: CompileSettings, report: Report) -> bool:
+    """Whether `engine=auto` leaves torch.compile out of the run that is starting. If so, `report` says why."""
+    if settings.engine != "auto" or not (reason := _obstacle(patcher, settings)):
+        return False
+    report.engine = None
+    _warn(report, f"nothing compiled: {reason}")
+    return True
+
+
+def _obstacle(patcher: Any, settings: CompileSettings) -> str | None:
+    model, device = patcher.get_model_object("diffusion_model"), patcher.load_device
+    inductor, planned = settings.backend == "inductor", planner_is_on(device)
+    if planned or getattr(patcher, "is_dynamic", bool)():
+        reason = (
+            "torch.compile cannot run inside dynamic VRAM's allocation planner"
+            if planned
+            else "dynamic VRAM keeps every layer out of torch.compile"
+        )
+        reason += ". If the model fits on the GPU, starting ComfyUI with --disable-dynamic-vram may be faster"
+        missing = inductor and compiler.missing_tool(device)
+        return f"{reason}. Also, {missing}" if missing else reason
+    if not targets(dict(model.named_modules()), settings, families.leaf_roles()):
+        return _NO_TARGETS
+    return _failures.get((type(model), settings)) or (compiler.toolchain_problem(device) if inductor else None)
+
+
+def _warn(report: Report, text: str) -> None:
+    if text not in report.notes:
+        logging.warning("LoRA-Safe Compile: %s", text)
+    report.warn(text)
+
+
 def _apply_model(settings: CompileSettings, executor: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     options = kwargs["transformer_options"] if "transformer_options" in kwargs else args[4]
     report = options.get(OPTION) or Report()
+    model = executor.class_obj.diffusion_model
+    if settings.engine == "auto" and (report.engine != "torch" or (type(model), settings) in _failures):
+        return executor(x, *args, **kwargs)
     compiles, before = _compiles.setdefault(report, Counter()), compiler.tally.compiled
     if compiles[x.device] >= COMPILES_PER_RUN:
         reason = f"a size or patch kept changing, and forced {COMPILES_PER_RUN} compiles"
@@ -52,7 +95,7 @@ def _apply_model(settings: CompileSettings, executor: Any, x: torch.Tensor, *arg
         return executor(x, *args, **kwargs)
 
     with ExitStack() as undo:
-        _Call(executor.class_obj.diffusion_model, x.device, settings, report, undo).install()
+        _Call(model, x.device, settings, report, undo).install()
         output = executor(x, *args, **kwargs)
     compiles[x.device] += compiler.tally.compiled > before
     return output
@@ -66,12 +109,13 @@ class _Call:
     ) -> None:
         self._modules, self._roles = dict(model.named_modules()), families.leaf_roles()
         self._device, self._settings, self._report, self._undo = device, settings, report, undo
+        self._kind = type(model), settings
 
     def install(self) -> None:
         paths = targets(self._modules, self._settings, self._roles)
         if not paths:
-            return self._skip()
-        if self._settings.backend == "inductor":
+            return _warn(self._report, f"nothing compiled: {_NO_TARGETS}")
+        if self._settings.backend == "inductor" and self._settings.engine != "auto":
             _check_toolchain(self._device)
         share_classes(self._undo, self._modules.values())
         untraced = self._keep_outside(paths)
@@ -88,15 +132,6 @@ class _Call:
                 method = methods.inside_wrappers(module) if path == WHOLE_MODEL else "forward"
                 options = compiler.Options.of(self._settings, capture=path in captured)
                 self._cover(module, method, self._run, path or "diffusion_model", options)
-
-    def _skip(self) -> None:
-        text = (
-            "nothing compiled: this model has none of the layers that compile_transformer_only looks for. "
-            "Turn it off, or turn fallback_to_full_model_if_no_targets on and CUDA graphs off"
-        )
-        if text not in self._report.notes:
-            logging.warning("LoRA-Safe Compile: %s", text)
-        self._report.warn(text)
 
     def _keep_outside(self, paths: list[str]) -> set[str]:
         """Splits the graphs around each leaf whose weight is made afresh on every call, and returns those leaves."""
@@ -140,9 +175,14 @@ class _Call:
         self, name: str, options: compiler.Options, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         comfy.model_management.throw_exception_if_processing_interrupted()  # Compiled layers skip this check.
+        if self._kind in _failures:
+            return forward(*args, **kwargs)
         before = compiler.tally.ran
         output = compiler.compiler_for(options, self._state).run(name, forward, args, kwargs)
-        if compiler.tally.ran > before:
+        if failure := compiler.tally.failure:
+            _failures[self._kind] = failure
+            _warn(self._report, f"the run went on uncompiled from {name}: {failure}")
+        elif compiler.tally.ran > before:
             self._report.fused.add(name)
         else:
             self._report.add_note("some targets ran uncompiled: torch.compile could trace nothing in them")

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import logging
 import os
 import threading
 import types
@@ -31,7 +32,14 @@ import torch.utils._triton
 
 from lorasafe.settings import CompileSettings
 
-_GO_ON = "To go on without it, bypass TorchCompileModel_LoRASafe"
+_GO_ON = "To go on without it, set engine to auto on TorchCompileModel_LoRASafe"
+_NEEDS = "It needs a C compiler and Python's headers, and Triton on a GPU"
+_DYNAMO_HANDLES = (
+    torch._dynamo.exc.RestartAnalysis,
+    torch._dynamo.exc.SkipFrame,
+    *torch._dynamo.exc.exceptions_allowed_to_be_fallback,
+)
+"""What a back end raises to have Dynamo trace again, or split the graph."""
 _GUARDS = {
     "skip_nnmodule_hook_guards": False,
     "skip_guards_on_constant_func_defaults": False,
@@ -50,6 +58,7 @@ class Options(NamedTuple):
     fullgraph: bool
     dynamic: bool
     skip_dynamic_cudagraphs: bool
+    engine: str
     capture: bool
 
     @classmethod
@@ -68,6 +77,8 @@ class Options(NamedTuple):
 class _Tally(threading.local):
     compiled = 0
     ran = 0
+    failure: str | None = None
+    """Why a graph of the latest `Compiler.run` ran uncompiled, under `engine=auto`."""
 
 
 tally = _Tally()
@@ -79,22 +90,55 @@ def check_backend(backend: str) -> None:
         raise ValueError(f"backend: torch {torch.__version__} has no {backend} back end. Pick inductor.")
 
 
-def check_toolchain(device: torch.device) -> None:
-    """Inductor finds out only after tracing, and buries the cause in a long traceback."""
+def missing_tool(device: torch.device) -> str | None:
+    """What Inductor lacks on `device`, and the remedy. It would find out only after tracing, and bury the cause."""
     if device.type == "cpu":
         try:
             torch._inductor.cpp_builder.get_cpp_compiler()
-        except RuntimeError as error:
-            raise RuntimeError(
+        except (RuntimeError, OSError, UnicodeError):  # On Windows, torch runs cl and decodes what it prints.
+            return (
                 "torch.compile needs a C++ compiler on the CPU, and found none. Install g++ or clang (on Windows, "
-                f"Visual Studio's Build Tools, with cl on PATH) and restart ComfyUI. {_GO_ON}."
-            ) from error
+                "Visual Studio's Build Tools, with cl on PATH) and restart ComfyUI"
+            )
     elif device.type in ("cuda", "xpu") and not torch.utils._triton.has_triton_package():
         package = "triton-windows" if os.name == "nt" else "triton"
-        raise RuntimeError(
+        return (
             f"torch.compile needs Triton on {device}, and it is not installed. Run `python -m pip install {package}` "
-            f"with ComfyUI's Python and restart ComfyUI. {_GO_ON}."
+            "with ComfyUI's Python and restart ComfyUI"
         )
+    return None
+
+
+def check_toolchain(device: torch.device) -> None:
+    if missing := missing_tool(device):
+        raise RuntimeError(f"{missing}. {_GO_ON}.")
+
+
+@functools.cache
+def toolchain_problem(device: torch.device) -> str | None:
+    """Builds and runs one small kernel, and says why that failed. Windows portable may have Triton but no headers."""
+    try:
+        if missing := missing_tool(device):
+            return missing
+        trial = Compiler(Options.of(CompileSettings(), capture=False))
+        trial.run("a test kernel", lambda x: x * x + 1, (torch.ones(8, device=device),), {})
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return _explain(error)
+    return tally.failure
+
+
+def _explain(error: Exception) -> str:
+    """Logs the whole of a compiler's failure, and returns one line with the remedy."""
+    cause = getattr(error, "inner_exception", error)
+    if isinstance(cause, torch.OutOfMemoryError):
+        raise cause from None
+    logging.warning("LoRA-Safe Compile: torch.compile failed with %s: %s", type(cause).__name__, cause)
+    return (
+        f"torch.compile failed with {type(cause).__name__}, which the console shows in full. {_NEEDS}. "
+        "Restart ComfyUI to try again"
+    )
 
 
 def compile_graph(graph: torch.fx.GraphModule, inputs: list[Any], options: Options) -> Callable[..., Any]:
@@ -122,6 +166,14 @@ def as_function(forward: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: forward(*args, **kwargs)
 
 
+def _uncompiled(graph: torch.fx.GraphModule, failure: str) -> Callable[..., Any]:
+    def run(*args: Any) -> Any:
+        tally.failure = failure
+        return graph.forward(*args)
+
+    return run
+
+
 class Compiler:
     """Runs any function compiled. It holds no module: the function is an argument, guarded like the others."""
 
@@ -129,7 +181,13 @@ class Compiler:
         self._options = options
 
         def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-            compiled = compile_graph(graph, inputs, options)
+            try:
+                compiled = compile_graph(graph, inputs, options)
+            except Exception as error:
+                if options.engine != "auto" or isinstance(error, _DYNAMO_HANDLES):
+                    raise
+                # Calling the function again instead would repeat what its earlier graphs have changed in place.
+                return _uncompiled(graph, _explain(error))
             tally.compiled += 1
 
             def counted(*args: Any) -> Any:
@@ -143,6 +201,7 @@ class Compiler:
         self._entry = torch.compile(entry, backend=backend, fullgraph=options.fullgraph, dynamic=options.dynamic)
 
     def run(self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tally.failure = None
         try:
             output = self._entry(function, args, kwargs)
         except torch._dynamo.exc.Unsupported as error:
@@ -153,8 +212,7 @@ class Compiler:
             if isinstance(cause, torch.OutOfMemoryError):
                 raise cause from None
             raise RuntimeError(
-                f"torch.compile could not build {name}. It needs a C compiler and Python's headers, and Triton on a "
-                f"GPU. {_GO_ON}. The cause: {cause}"
+                f"torch.compile could not build {name}. {_NEEDS}. {_GO_ON}. The cause: {cause}"
             ) from error
         # The next replay overwrites a CUDA graph's output, and a block holds two qkv outputs at once.
         return output.clone() if self._options.capture else output
