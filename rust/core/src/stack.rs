@@ -175,7 +175,6 @@ impl Patch {
     fn obstacle(&self, outputs: usize, inputs: usize, may_fold: bool) -> Option<String> {
         match self.effect {
             _ if self.strength_model != 1.0 => Some("a patch that scales the weight".into()),
-            _ if self.resize.is_some() => Some("a patch that resizes its layer".into()),
             Effect::LowRank => {
                 self.rows(outputs, inputs).is_none().then(|| "a LoRA of another shape than its layer".into())
             }
@@ -273,7 +272,7 @@ fn small_parameter(stack: &Stack) -> Outcome {
 /// The layer's inputs after a patch that adds some, as a control LoRA does, if we can apply all of its patches.
 /// Folding it spares the model a reload at each new strength.
 fn widened_inputs(stack: &Stack, inputs: usize) -> Option<usize> {
-    let known = |patch: &Patch| !matches!(patch.effect, Effect::Unknown | Effect::Replaces);
+    let known = |patch: &Patch| patch.effect != Effect::Unknown;
     let size = stack.patches.iter().rev().find_map(|patch| patch.resize.as_deref())?;
     let &[rows, columns] = size else { return None };
     let ours = rows == stack.outputs && columns > inputs && stack.later.is_empty();
@@ -290,7 +289,11 @@ fn matrix(stack: &Stack, inputs: usize) -> Outcome {
     if let Some(widened) = widened_inputs(stack, inputs) {
         return Outcome { fold: (0..patches.len()).collect(), widened: Some(widened), ..Outcome::default() };
     }
-    let keeps_shape = patches.iter().all(|patch| patch.resize.is_none() && patch.effect != Effect::Unknown);
+    // A branch has the size of the layer as it was built.
+    if patches.iter().any(|patch| patch.resize.is_some()) {
+        return stack.all_to_host("a patch that resizes its layer");
+    }
+    let keeps_shape = patches.iter().all(|patch| patch.effect != Effect::Unknown);
     let is_misfit = |index: &usize| keeps_shape && patches[*index].is_misfit(*outputs, inputs);
     let fitting = || patches.iter().enumerate().filter(|(index, _)| !is_misfit(index));
     let obstacle = |(index, patch): (usize, &Patch)| {

@@ -135,11 +135,11 @@ def _host(tensors: dict[str, Tensor], scale: float, shape: tuple[int, ...], wide
 
 def _grown(matrix: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
     """The input channels and the kernel of a weight of `shape`, once it has as many columns as `matrix`."""
-    return matrix.shape[1] // math.prod(shape[2:]), *shape[2:]
+    return (matrix.shape[1] // math.prod(shape[2:]), *shape[2:]) if len(shape) > 1 else ()
 
 
 def _shaped(matrix: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return matrix.reshape(len(matrix), *shape[1:]) if shape else matrix.reshape(())
+    return matrix.reshape(len(matrix), *_grown(matrix, shape)) if shape else matrix.reshape(())
 
 
 FORMS: dict[str, Callable[[dict[str, Tensor], float, tuple[int, ...], bool], Any]] = {

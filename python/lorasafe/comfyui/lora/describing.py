@@ -58,8 +58,8 @@ def parameter(patcher: Any, key: str) -> dict[str, Any] | str:
     return {"storage": DTYPE_NAMES[value.dtype], "outputs": value.numel(), "inputs": None, "host_ignores": ignored}
 
 
-def patch(switched: Switched) -> dict[str, Any]:
-    """The fields of `Patch`, in `rust/core/src/stack.rs`, for one of ComfyUI's patches."""
+def patch(switched: Switched, size: tuple[int, int | None]) -> dict[str, Any]:
+    """The fields of `Patch`, in `rust/core/src/stack.rs`, for a patch of a parameter of these outputs and inputs."""
     strength, adapter, strength_model, offset, function = switched.patch
     kind, effect = _kind(adapter, function)
     numbers = {"strength": strength, "strength_model": strength_model}
@@ -69,7 +69,7 @@ def patch(switched: Switched) -> dict[str, Any]:
         up, down, alpha, _, _, resize = adapter.weights
         numbers |= {} if alpha is None else {"alpha": alpha}
         facts |= {"up": up.shape, "down": down.shape, "resize": resize}
-    elif _pads(adapter):
+    elif _pads(adapter) or (effect == "replaces" and size[1] and not offset and adapter[1][0].shape != size):
         facts["resize"] = adapter[1][0].shape
     whole_numbers = all(type(n) is int and n >= 0 for n in (*(offset or ()), *(facts.get("resize") or ())))
     if not (whole_numbers and all(math.isfinite(number) for number in numbers.values())):

@@ -16,7 +16,7 @@ from comfy.weight_adapter import LoHaAdapter, LoKrAdapter, LoRAAdapter, WeightAd
 from torch import Tensor
 
 from lorasafe.comfyui.host.allocations import lasting_allocations
-from lorasafe.comfyui.lora.adapters import DoRAAdapter, dora_gain, magnitude_of
+from lorasafe.comfyui.lora.adapters import DoRAAdapter, dora_gain, magnitude_of, widened_shape
 from lorasafe.comfyui.lora.schedule import Switched
 from lorasafe.engine.branch import Levels
 
@@ -125,7 +125,7 @@ class Fold:
         steps = self._steps.setdefault((weight.device, weight.dtype), [])
         every = zip(self._patches, self._deltas, self._levels, strict=True)
         # A patch that widens its layer does so at any strength: the model's input has the wider shape.
-        acting = [(patch.at(level), delta) for patch, delta, level in every if level or self._widens]
+        acting = [(patch.at(level), delta) for patch, delta, level in every if level or widened_shape(patch.patch[1])]
         for index, (patch, delta) in enumerate(acting):
             if index == len(steps):
                 with lasting_allocations():

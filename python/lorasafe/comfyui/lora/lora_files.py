@@ -168,6 +168,7 @@ def _shapes(model: nn.Module) -> Shapes:
         key = f"{path}.weight"
         if key in shapes and getattr(module, "in_features", None) and getattr(module, "out_features", None):
             shapes[key] = (module.out_features, module.in_features)
+            shapes.update({bias: (module.out_features,) for bias in [f"{path}.bias"] if len(shapes.get(bias, ())) == 1})
         elif key in shapes and isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
             shapes[key] = (module.out_channels, module.in_channels // module.groups, *module.kernel_size)
     return shapes
@@ -175,7 +176,9 @@ def _shapes(model: nn.Module) -> Shapes:
 
 def widened(patcher: ModelPatcher) -> Shapes:
     """The shapes that earlier patches, such as a control LoRA's, give to their weights."""
-    return {key: shape for key, own in patcher.patches.items() for _, it, *_ in own if (shape := widened_shape(it))}
+    whole = ((key, patch) for key, own in patcher.patches.items() for _, patch, _, rows, _ in own if rows is None)
+    shapes = ((key, tuple(it[1][0].shape) if replaces(it) else widened_shape(it)) for key, it in whole)
+    return {key: shape for key, shape in shapes if shape}
 
 
 def _aliases(names: dict[str, Any], prefix: str) -> Iterator[tuple[str, str, tuple[int, int] | None, bool]]:

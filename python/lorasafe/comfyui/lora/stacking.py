@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-from lorasafe.comfyui.host import attention_choices
+from lorasafe.comfyui.host import attention_choices, stacked_heads
 from lorasafe.comfyui.lora import block_weights, lora_files
 from lorasafe.comfyui.lora.lora_files import DENOISER, Fitted
 from lorasafe.comfyui.lora.merged import merging_rounds
@@ -45,6 +45,8 @@ class Stack:
         self.files.append(file)
         if file.mismatch and self._on_mismatch == "error":
             raise InputError(slot.input, f"{slot.name} {file.mismatch}. {REMEDY}")
+        if slot.strength and stacked_heads.cannot_sample(self.model, file.widened):
+            raise InputError(slot.input, f"{slot.name} {stacked_heads.TOO_OLD}")
         notes = _limits(slot, file)
         if slot.strength:
             self._patch_denoiser(slot, file)

@@ -101,7 +101,7 @@ class _Sorter:
             self._leave_hooks(key, later, facts)
             return
         patches, path = own + later, layer_of(key)
-        described = [describing.patch(patch) for patch in patches]
+        described = [describing.patch(patch, (facts["outputs"], facts["inputs"])) for patch in patches]
         stack = {"run": self._run, "path": path, "hooks": len({patch.switch for patch in later}), **facts}
         stack |= {"patches": described[: len(own)], "later": described[len(own) :]}
         outcome = json.loads(_native.combine_stack(json.dumps(stack)))

@@ -262,7 +262,7 @@ pub struct Patch {
     pub text: bool,
     /// The first row and the count, where it covers only some.
     pub rows: Option<(usize, usize)>,
-    /// Whether the parameter first gains columns of zeros, up to the change's own.
+    /// Whether the parameter first gains rows and columns of zeros, up to the change's own.
     pub widens: bool,
     pub change: Change,
 }
@@ -271,7 +271,8 @@ impl Patch {
     /// `weight`, in f32, after the patch. Patches apply one after another, so those that do not commute keep their order.
     pub fn apply(&self, weight: &Tensor, strength: f64) -> Result<Tensor> {
         let (rows, columns) = self.change.shape().unwrap_or(weight.dims2()?);
-        let weight = if self.widens { pad(weight, columns)? } else { weight.clone() };
+        let grown = || pad(weight, columns)?.pad_with_zeros(0, 0, rows.saturating_sub(weight.dim(0)?));
+        let weight = if self.widens { grown()? } else { weight.clone() };
         let first = self.rows.map_or(0, |(first, _)| first);
         let changed = self.change.apply(&weight.narrow(0, first, rows)?, strength)?;
         weight.slice_scatter0(&changed.contiguous()?, first)

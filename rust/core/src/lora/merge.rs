@@ -33,7 +33,9 @@ pub fn merge(
             let matrix = weight.reshape((shape.first().copied().unwrap_or(1), ()))?;
             let patched = patch.apply(&matrix, strength).map_err(|error| refusal(&lora.name, error.to_string()))?;
             if patch.widens {
-                shape[1] = patched.dim(1)? / shape[2..].iter().product::<usize>();
+                let kernel: usize = shape.iter().skip(2).product();
+                let grown = [patched.dim(0)?, patched.dim(1)? / kernel];
+                shape.iter_mut().zip(grown).for_each(|(axis, size)| *axis = size);
             }
             merged.insert(patch.key, patched.reshape(shape.as_slice())?);
         }

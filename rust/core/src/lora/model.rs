@@ -34,7 +34,7 @@ pub struct Parameter {
 #[derive(Debug, Default)]
 pub struct Model {
     shapes: HashMap<String, Vec<usize>>,
-    /// Modules, and parameters that are neither weight nor bias, by their flattened paths.
+    /// Modules, and parameters other than their weights, by their flattened paths.
     modules: HashMap<String, String>,
     /// ComfyUI's names for modules, exactly and then by parts.
     aliases: HashMap<String, Slot>,
@@ -61,7 +61,7 @@ impl Model {
             if ["weight", "bias", "scale"].contains(&last) {
                 model.modules.insert(flatten(path), path.into());
             }
-            if !["weight", "bias"].contains(&last) {
+            if last != "weight" {
                 model.modules.entry(flatten(&key)).or_insert_with(|| key.clone());
             }
             model.shapes.insert(key, shape);

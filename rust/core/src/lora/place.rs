@@ -34,11 +34,22 @@ fn other_shape(own: (usize, usize), model: (usize, usize)) -> Misfit {
     Misfit::Shape(format!("is {}×{}, and the model's is {}×{}", own.0, own.1, model.0, model.1))
 }
 
+fn can_widen(change: &Change) -> bool {
+    matches!(change, Change::Set(_) | Change::Add { delta: Delta::LowRank(_) | Delta::Dense(_), magnitude: None, .. })
+}
+
+/// A replacement that widens its layer becomes two patches, so that the layer stays wide where a range turns it off.
+fn with_its_padding(patch: Patch) -> Result<Vec<Patch>> {
+    let (Change::Set(values), true) = (&patch.change, patch.widens) else { return Ok(vec![patch]) };
+    let change = Change::Add { delta: Delta::Dense(values.zeros_like()?), scale: 1.0, magnitude: None };
+    Ok(vec![Patch { change, ..patch.clone() }, Patch { widens: false, ..patch }])
+}
+
 impl Placer<'_> {
     /// The patches of `piece`, one for each of `slots` that it reaches.
     pub fn place(&mut self, piece: &Piece, slots: &[Slot]) -> Result<Vec<Patch>> {
         if let [slot] = slots {
-            return Ok(vec![self.place_on(piece, slot)?]);
+            return with_its_padding(self.place_on(piece, slot)?);
         }
         let shapes = slots.iter().map(|slot| self.target(piece, slot).map(|(_, _, shape)| shape));
         let shapes = shapes.collect::<Result<Vec<_>>>()?;
@@ -90,7 +101,10 @@ impl Placer<'_> {
             return Ok(Patch { key, text, rows: None, widens: false, change });
         }
         if own.0 != rows {
-            return Err(other_shape(own, (rows, columns)));
+            let patch = Patch { key, text, rows: None, widens: false, change: piece.change.clone() };
+            let whole = first.is_none() && piece.within.is_none() && own.1 == columns;
+            let placed = whole.then(|| self.with_other_outputs(patch, slot, own.0, rows)).flatten();
+            return placed.ok_or_else(|| other_shape(own, (rows, columns)));
         }
         let change = self.in_the_models_order(piece, slot, rows)?;
         let mut patch = Patch { key, text, rows: covered(piece, first, rows), widens: false, change };
@@ -111,8 +125,12 @@ impl Placer<'_> {
                 *delta = delta.padded(columns)?;
                 self.notes.insert(format!("`{}` was zero-padded from {} to {columns} inputs", slot.path, own.1));
             }
-            (Change::Add { delta: Delta::LowRank(_) | Delta::Dense(_), magnitude: None, .. }, Some(kernel))
-                if means_to_widen && own.1 > columns && own.1.is_multiple_of(kernel) && patch.rows.is_none() =>
+            (change, Some(kernel))
+                if can_widen(change)
+                    && means_to_widen
+                    && own.1 > columns
+                    && own.1.is_multiple_of(kernel)
+                    && patch.rows.is_none() =>
             {
                 patch.widens = true;
                 let (from, to) = (columns / kernel, own.1 / kernel);
@@ -121,6 +139,18 @@ impl Placer<'_> {
             _ => return Err(other_shape(own, (rows, columns))),
         }
         Ok(patch)
+    }
+
+    /// A patch of `own` rows on a layer of `rows`: one that adds outputs, or one for the first of several heads.
+    fn with_other_outputs(&mut self, patch: Patch, slot: &Slot, own: usize, rows: usize) -> Option<Patch> {
+        let layer = slot.path.trim_end_matches(".bias");
+        let has_heads = self.model.family().is_some_and(|family| family.stacked_heads.contains(&layer));
+        if self.layer.reshapes && own > rows && can_widen(&patch.change) && slot.rows == Rows::Part(Part::Whole) {
+            self.notes.insert(format!("it widens `{layer}` from {rows} to {own} outputs"));
+            return Some(Patch { widens: true, ..patch });
+        }
+        let is_one_head = has_heads && !self.layer.reshapes && rows.is_multiple_of(own);
+        is_one_head.then_some(Patch { rows: Some((0, own)), ..patch })
     }
 
     fn in_the_models_order(&mut self, piece: &Piece, slot: &Slot, rows: usize) -> Result<Change> {

@@ -16,6 +16,8 @@ pub static FAMILY: Family = Family {
     // A pruned model reads a narrow table in place of the time embedding.
     varying: &["adaln_proj.linear"],
     head_by_head: Some(("attn.qkv_proj", 128)),
+    // Parallel decoding distillation (PDD) trains a head for each interval of the schedule.
+    stacked_heads: &["final_layer.video_out", "final_layer.audio_out"],
     ..Family::PLAIN
 };
 

@@ -7,6 +7,7 @@ mod flux;
 mod krea2;
 mod ltx;
 mod minimax_h3;
+mod moss;
 mod qwen_image;
 mod table;
 mod wan;
@@ -16,7 +17,7 @@ pub use table::{Evidence, Family, Layer, Part, Published, Sign};
 
 use super::key::flatten;
 
-pub static FAMILIES: [&Family; 8] = [
+pub static FAMILIES: [&Family; 9] = [
     &flux::FAMILY,
     &qwen_image::FAMILY,
     &wan::FAMILY,
@@ -25,6 +26,7 @@ pub static FAMILIES: [&Family; 8] = [
     &minimax_h3::FAMILY,
     &ltx::FAMILY,
     &cosmos::FAMILY,
+    &moss::FAMILY,
 ];
 
 /// The family whose layers get ComfyUI's names even with no model at hand, as the Python API promises.

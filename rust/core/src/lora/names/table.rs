@@ -102,6 +102,8 @@ pub struct Family {
     pub image_input: Option<ImageInput>,
     /// The fused layer whose rows DiffSynth orders head by head, and the size of a head.
     pub head_by_head: Option<(&'static str, usize)>,
+    /// Output layers that may hold several heads, of which the first is the ordinary layer and the rest add to it.
+    pub stacked_heads: &'static [&'static str],
 }
 
 /// A layer of a family, by its name in ComfyUI.
@@ -129,6 +131,7 @@ impl Family {
         varying: &[],
         image_input: None,
         head_by_head: None,
+        stacked_heads: &[],
     };
 
     /// The layer that `path` names, in any naming and with any separator.
