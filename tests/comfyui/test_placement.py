@@ -1,6 +1,7 @@
 """`Placement_LoRASafe` on pretend devices whose caps are the budgets, against the unplaced model."""
 
 import functools
+import re
 from types import MappingProxyType, SimpleNamespace
 
 import comfy.hooks
@@ -14,6 +15,7 @@ from channels import extra_node
 from comfy.sd1_clip import SD1ClipModel, SDClipModel
 from lorasafe import report
 from lorasafe.comfyui import families
+from lorasafe.comfyui.sampling.placed import APART
 from lorasafe.engine.placement import streaming
 from lorasafe.lab.comfyui import seeded, zoo
 from lorasafe.lab.seeded import Checkpoint, Spec, checkpoint, lora, noise, relative_error
@@ -139,14 +141,32 @@ def test_prompts_share_a_batch_where_a_patch_could_tell_and_the_report_says_when
         hook = patcher.model.diffusion_model.register_forward_pre_hook(lambda _, args: batches.append(len(args[0])))
         with hook:
             seeded.sample(place(patcher, budgets), steps=1, cfg=2.0, grid=(24, 24))
-        return batches, "NAG" in str(report.last_report())
+        ran = report.last_report()
+        return batches, "warning" if APART in ran.warnings() else "note" if APART in ran.notes else None
 
     plain = seeded.model(Spec("flux1", hidden=128))
     watched = plain.clone()
     watched.set_model_post_input_patch(lambda inputs: inputs)
     least = least_budget(lambda: sample(plain, "auto")) / MIB
-    assert sample(plain, "auto") == sample(watched, f"{1.7 * least:.0f}MiB") == ([2], False)
-    assert sample(plain, f"{1.7 * least:.0f}MiB") == sample(watched, f"{least + 1:.0f}MiB") == ([1, 1], True)
+    assert sample(plain, "auto") == sample(watched, f"{1.7 * least:.0f}MiB") == ([2], None)
+    assert sample(plain, f"{1.7 * least:.0f}MiB") == ([1, 1], "note")
+    assert sample(watched, f"{least + 1:.0f}MiB") == ([1, 1], "warning")
+
+
+def test_nag_has_its_effect_or_the_budget_is_refused_with_one_that_works():
+    nag = extra_node("nodes_nag", "NAGuidance") or pytest.skip("this ComfyUI has no NAG node")
+    base = seeded.model(Spec("flux1", hidden=128))
+    guided, parts = nag.execute(base, 5.0, 0.5, 2.5)[0], [(0.0, 0.5), (0.5, 0.75), (0.75, 1.0)]
+    scheduled = [seeded.conditioning(base, start_percent=start, end_percent=end)[0] for start, end in parts]
+    sample = functools.partial(seeded.sample, steps=1, grid=(24, 24), positive=scheduled)
+    expected, alone = sample(guided), least_budget(lambda: sample(place(base)))
+    assert relative_error(sample(base), expected) > 0.01
+
+    with pytest.raises(ValueError, match=r"least that would work .* such as NAG") as refusal:
+        sample(place(guided, f"{alone / MIB + 1:.0f}MiB"))
+    enough = re.search(r"would work is ([\d.]+ GiB)", str(refusal.value))[1]
+    assert relative_error(sample(place(guided, enough)), expected) < 1e-4
+    assert APART not in report.last_report().notes
 
 
 def test_chunks_reach_blocks_that_are_given_no_options():

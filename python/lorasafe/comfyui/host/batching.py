@@ -18,9 +18,14 @@ from lorasafe.comfyui.host.swaps import cover
 
 def most_prompts(guider: Any, conds: Mapping[str, Sequence[Any]], model_options: Mapping[str, Any]) -> int:
     """The most that one call of the model can get. At a cfg of 1, ComfyUI's own guider leaves out the negative ones."""
-    plain = type(guider) is comfy.samplers.CFGGuider and not model_options.get("disable_cfg1_optimization")
+    plain = type(guider) is comfy.samplers.CFGGuider and not always_runs_the_negative(model_options)
     skipped = "negative" if plain and math.isclose(guider.cfg, 1.0) else None
     return max(1, sum(len(group) for name, group in conds.items() if name != skipped))
+
+
+def always_runs_the_negative(model_options: Mapping[str, Any]) -> bool:
+    """Whether a node has asked for the negative prompt even at a cfg of 1, as NAG does."""
+    return bool(model_options.get("disable_cfg1_optimization"))
 
 
 def is_watched(patcher: Any, model_options: Mapping[str, Any]) -> bool:
@@ -38,8 +43,11 @@ def _is_ours(function: Any) -> bool:
     return str(getattr(getattr(function, "func", function), "__module__", "")).startswith("lorasafe.")
 
 
-def limit(undo: ExitStack, patcher: Any, batch: int, refused: Callable[[], None]) -> None:
-    """Until `undo` closes, prompts are joined up to `batch` images, whatever is free. Past that, it calls `refused`."""
+def limit(undo: ExitStack, patcher: Any, batch: int, refused: Callable[[int], None]) -> None:
+    """Until `undo` closes, prompts are joined up to `batch` images, whatever is free.
+
+    `refused` is told the size of each larger batch that ComfyUI asks for.
+    """
     base, estimate = patcher.model, patcher.model.memory_required
 
     def memory_required(input_shape: Sequence[int], *args: Any, **kwargs: Any) -> float:
@@ -47,7 +55,7 @@ def limit(undo: ExitStack, patcher: Any, batch: int, refused: Callable[[], None]
             return estimate(input_shape, *args, **kwargs)
         if input_shape[0] <= batch:
             return 0
-        refused()
+        refused(input_shape[0])
         return math.inf
 
     cover(undo, base, "memory_required", memory_required)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import comfy.ldm.modules.attention
@@ -31,9 +31,10 @@ from lorasafe.engine.placement.routing import BLOCK_PATCHES, Router, Stop, curre
 
 KEY = "lorasafe_placement"
 ROOT = "diffusion_model"
-APART = (
-    "the prompts ran one after the other, to fit the budget. A node that needs the positive and the negative one in "
-    "the same batch, such as NAG, then has no effect: raise the budget if you use one"
+APART = "the prompts ran one after the other, to fit the budget, as they do in plain ComfyUI when memory is short"
+MUST_JOIN = (
+    "Another node, such as NAG, works only when the positive and the negative prompt share a batch. Without that "
+    "node they can run one after the other."
 )
 SPLIT = (
     "Placement_LoRASafe split this model over several devices, and another node's patch seems to keep its tensors on "
@@ -122,8 +123,16 @@ def _prepare_sampling(executor: Any, patcher: Any, shape: Any, conds: Any, *args
         with blaming("budgets"):
             return plan_model(model, workload | {"batch": prompts * shape[0]}, budgets, available)
 
-    most = batching.most_prompts(sampling.guider, conds, model_options)
-    prompts, plan = _joined_or_apart(plan_for, most, batching.is_watched(patcher, model_options))
+    def kept_apart(images: int) -> None:
+        if watched and batching.always_runs_the_negative(model_options):
+            try:
+                plan_for(math.ceil(images / shape[0]))
+            except ValueError as error:
+                raise ValueError(f"{error} {MUST_JOIN}") from None
+        (report.warn if watched else report.note)(options, APART)
+
+    watched = batching.is_watched(patcher, model_options)
+    prompts, plan = _joined_or_apart(plan_for, batching.most_prompts(sampling.guider, conds, model_options), watched)
     report.note(options, f"{report.PLACED}\n{plan.table}")
     if running := options.get(report.OPTION):
         running.placement = plan.figures
@@ -142,7 +151,7 @@ def _prepare_sampling(executor: Any, patcher: Any, shape: Any, conds: Any, *args
     for hook in bypass.hooks(patcher):
         bypass.keep_on(undo, hook, layout.place(paths.get(hook.module, ""))[0])
     prepared = executor(patcher, shape, conds, *args, **kwargs)
-    batching.limit(undo, patcher, prompts * shape[0], functools.partial(report.warn, options, APART))
+    batching.limit(undo, patcher, prompts * shape[0], kept_apart)
     _route(undo, patcher, layout)
     return prepared
 
@@ -158,15 +167,15 @@ def _inpaints(mask: torch.Tensor | None, shape: Sequence[int]) -> bool:
 def _joined_or_apart(plan_for: Callable[[int], Plan], prompts: int, watched: bool) -> tuple[int, Plan]:
     """How many prompts go through the model at once, and the plan for that.
 
-    With room, ComfyUI joins them all. So do we, wherever another node may depend on it or it costs nothing.
+    With room, ComfyUI joins them all. We join as many as fit, wherever another node may depend on it or it costs nothing.
     """
     apart = plan_for(1)
-    try:
-        joined = plan_for(prompts) if prompts > 1 else apart
-    except ValueError:
-        return 1, apart
-    cheap = joined.chunk_tokens is None and joined.streamed_bytes <= prompts * apart.streamed_bytes
-    return (prompts, joined) if watched or cheap else (1, apart)
+    for count in range(prompts, 1, -1):  # Prompts that are for different steps never share a call.
+        with suppress(ValueError):
+            joined = plan_for(count)
+            cheap = joined.chunk_tokens is None and joined.streamed_bytes <= count * apart.streamed_bytes
+            return (count, joined) if watched or cheap else (1, apart)
+    return 1, apart
 
 
 def _workload(patcher: Placed, shapes: Any, conds: list[dict[str, Any]], options: dict[str, Any]) -> dict[str, Any]:
