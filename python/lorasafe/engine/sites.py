@@ -12,7 +12,7 @@ from torch import Tensor
 from lorasafe import _native
 from lorasafe.engine.executor import Executor
 from lorasafe.engine.plans import LeafPlan
-from lorasafe.engine.regions import Before, Leaf
+from lorasafe.engine.regions import After, Before, Leaf
 
 
 class NativeSite:
@@ -37,11 +37,14 @@ class NativeSite:
         out = self.executor.empty((*x.shape[:-1], self.width), x.dtype)
         if x is before:
             self.executor.run_leaf(self, x, out, self.autotune)
-            return out
-        loan = self.borrow(x)
-        with nullcontext(loan) if isinstance(loan, Leaf) else loan as leaf:
-            self.executor.run(before, leaf, out, self.capture, self.autotune)
+        else:
+            self.run(before, out)
         return out
+
+    def run(self, before: Before, after: After) -> None:
+        loan = self.borrow(before if isinstance(before, Tensor) else before.x)
+        with nullcontext(loan) if isinstance(loan, Leaf) else loan as leaf:
+            self.executor.run(before, leaf, after, self.capture, self.autotune)
 
 
 class HeldWeights:

@@ -43,7 +43,9 @@ class Context:
         block: plans.Block | None,
         call: plans.Call,
         device: torch.device,
+        around: tuple[str, str] | None = None,
     ) -> tuple[plans.Plan, Executor | None]:
+        """`around` names the work before and after a lone leaf."""
         try:
             executor = devices.executor_for(device)
         except _native.UnavailableError as error:
@@ -54,6 +56,8 @@ class Context:
         lossy = tuple(matmul for matmul in executor.matmuls() if matmul != "widened")
         facts = plans.Device(str(device), None, executor.kind == "cuda", lossy)
         plan = plans.plan(name, modules, block, call, facts, self.settings)
+        if around:
+            plan = plan._replace(leaves=tuple(leaf._replace(around=around) for leaf in plan.leaves))
         if facts.cuda and (marked := self._self_checked(name, executor, plan, modules, call.dtype)):
             plan = plans.plan(name, marked, block, call, facts, self.settings)
         return plan, executor

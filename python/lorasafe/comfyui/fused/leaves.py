@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import comfy.ops
@@ -13,16 +14,19 @@ from torch import Tensor
 from lorasafe import _native
 from lorasafe.comfyui.fused import inspection
 from lorasafe.comfyui.fused.context import Context
+from lorasafe.comfyui.fused.layer_regions import has_kernels, produce
+from lorasafe.comfyui.fused.ways import Layer
+from lorasafe.comfyui.host.layer_calls import ALONE, Around, call_with
 from lorasafe.comfyui.weights.layouts import Layout, folded_linear, layout_of
 from lorasafe.engine.branch import Packing, Stack, add_branch
 from lorasafe.engine.executor import Executor
 from lorasafe.engine.plans import Call, LeafPlan
-from lorasafe.engine.regions import Activate, Branch, Leaf
-from lorasafe.engine.sites import NativeSite, as_rows
+from lorasafe.engine.regions import Branch, Leaf
+from lorasafe.engine.sites import NativeSite
 from lorasafe.engine.tensors import DTYPE_NAMES
 
 if TYPE_CHECKING:
-    from lorasafe._native import Activation, Matmul
+    from lorasafe._native import Matmul
 
 _NO_EXPOSURE = nullcontext()
 _MOST_INPUTS = 32_768
@@ -49,9 +53,8 @@ class LeafRunner(inspection.Swapped):
             return type(module).forward(module, *args, **kwargs)
         self.was_called = True
         x = args[0] if args else kwargs.pop("input")
-        if len(args) < 2 and not kwargs and (site := self._own_site(x)):
-            y = site.produce(rows := _batched(x))
-            return y if rows is x else y.view(*x.shape[:-1], site.width)
+        if len(args) < 2 and not kwargs and (site := self._own_site(x, ALONE)):
+            return produce(site, x, ALONE)
         with self.base_weight:
             try:
                 if stack and stack.fold:
@@ -64,14 +67,18 @@ class LeafRunner(inspection.Swapped):
                 raise
         return add_branch(y, x, self.branch(Packing(x.device, x.dtype, x.dtype)))
 
-    def after_activation(self, x: Tensor, activation: Activation) -> Tensor | None:
-        """The layer's output for `activation(x)` in one region, or `None` if the module has to be called."""
-        fuses = self.active and activation in ("gelu_tanh", "swiglu") and not inspection.is_hooked(self.module)
-        site = self._own_site(x) if fuses else None
+    def fused(self, x: Tensor, around: Around) -> Tensor | None:
+        """The layer's output with the work `around` it, in one region; or `None` if the module has to be called."""
+        fuses = self.active and not inspection.is_hooked(self.module)
+        site = self._own_site(x, around) if fuses and has_kernels(around, x, self.module.out_features) else None
         if site is None:
             return None
         self.was_called = True
-        return site.produce(Activate(None, _batched(x), activation)).view(*x.shape[:-1], site.width)
+        return produce(site, x, around)
+
+    def on_the_host(self, x: Tensor, around: Around) -> Tensor:
+        """The same through ComfyUI's own code, while `may_be_native` is off."""
+        return self(x) if around.input_act is None and around.residual is None else call_with(self.module, x, around)
 
     def weight_facts(self) -> dict[str, Any]:
         """A `Weight` of `rust/core/src/plan/description.rs`."""
@@ -110,32 +117,28 @@ class LeafRunner(inspection.Swapped):
         self.forget_plans()
         self.active, self.stack, self.base_weight, self.on_host_error = False, None, _NO_EXPOSURE, None
 
-    def _own_site(self, x: Tensor) -> NativeSite | None:
+    def _own_site(self, x: Tensor, around: Around) -> NativeSite | None:
         if not self.may_be_native or type(x) is not Tensor or x.is_nested or not x.numel():
             return None
         module = self.module
         if module.in_features > _MOST_INPUTS:
             return None
         call = (DTYPE_NAMES[x.dtype], (), inspection.global_hooks(), inspection.torch_modes(x))
-        key = (call, x.device, type(module).forward, len(vars(module)))
+        work = around.input_act or "plain", "store" if around.residual is None else "residual"
+        size = (x.numel() // x.shape[-1] - 1).bit_length()  # The tuner chooses for each power of two.
+        key = (call, x.device, type(module).forward, len(vars(module)), work, size)
         if key not in self._sites:
             # This stands for the class's `forward`. Hooks, and whatever wraps it, have their turn around it.
             inside = {"hooked": False, "replaced": inspection.is_replaced(module, None)}
             facts = inspection.describe("", module, self.weight_facts()) | inside
-            plan, executor = self.context.plan(self.path, [facts], None, Call(*call), x.device)
-            leaf = plan.leaves[0]
-            self._sites[key] = self.site(executor, leaf, plan.autotune) if executor and leaf.native else None
+            plan, executor = self.context.plan(self.path, [facts], None, Call(*call), x.device, work)
+            leaf, site = plan.leaves[0], None
+            if executor and leaf.native:
+                site = self.site(executor, leaf, plan.autotune)
+                layer = Layer(self, executor, leaf.matmul, partial(produce, site), x, around)
+                site = site if self.context.ways.ours_is_faster(layer) else None
+            self._sites[key] = site
         return self._sites[key]
-
-
-def _batched(x: Tensor) -> Tensor:
-    """`x` as `[batch, tokens, width]` with contiguous rows, in a batch of one wherever that needs no copy.
-
-    Some models pass thousands of sequences of a few tokens, and a GPU would give each sequence tiles of its own.
-    """
-    serves = x.ndim == 2 or (x.ndim == 3 and (len(x) == 1 or (len(x) < x.shape[1] and not x.is_contiguous())))
-    rows = x if serves else x.reshape(1, -1, x.shape[-1])
-    return rows.contiguous() if 0 in rows.stride() else as_rows(rows, x)
 
 
 class _Lender:

@@ -96,23 +96,22 @@ class BlockTrials:
 
     def sample(self, way: str) -> tuple[list[float], float | None]:
         self._attention.results.clear()
-        with _memory_errors(way):
+        with memory_errors(way):
             # A file's `input_scale` was calibrated on real tokens. If it clipped ours, the host would be no reference.
             with ExitStack() as undo:
                 set_way_of_leaves(self._planned, way)
                 hosts = (leaf.module for leaf in self._planned.leaves.values() if not leaf.may_be_native)
                 widened = sum(leave_input_unquantised(undo, layer) for layer in hosts)
                 results, seconds = self._run(way)
-            rows = [result.flatten(0, -2) for result in results if result.numel()]
-            values = torch.cat([it[:: -(-len(it) // _SAMPLED_ROWS)].flatten().float() for it in rows]).tolist()
-            del results, rows
+            values = sampled_rows(results)
+            del results
             for _ in range(_RUNS_BEFORE_A_GRAPH if way == FUSED and _has_graphs(self._planned) else min(widened, 1)):
                 self._run(way)
         # A GPU's first run compiles, and holds the contests of its matmuls.
         return values, seconds if self._planned.executor.kind == "cpu" and not widened else None
 
     def seconds(self, way: str) -> float:
-        with _memory_errors(way):
+        with memory_errors(way):
             return self._run(way)[1]
 
     def close(self) -> None:
@@ -178,6 +177,7 @@ def kind_of(planned: Planned, settings: CompileSettings, rank: int) -> dict[str,
         "rank": rank if any(leaf["patched"] for leaf in leaves) else 0,
         "graphs": _has_graphs(planned),
         "chunked": planned.program.chunked,
+        "lone": False,
         "host_allowed": not settings.fullgraph and settings.engine != "rust",
         "circumstances": planned.executor.circumstances(),
     }
@@ -191,6 +191,11 @@ def work_of(planned: Planned, tokens: int, blocks: int, thorough: bool, room: in
     threads = torch.get_num_threads() if planned.executor.kind == "cpu" else None
     sizes = {"tokens": tokens, "weights": max(by_stream.values(), default=1), "blocks": blocks}
     return sizes | {"threads": threads, "thorough": thorough, "room": room}
+
+
+def sampled_rows(results: list[Tensor]) -> list[float]:
+    rows = [result.flatten(0, -2) for result in results if result.numel()]
+    return torch.cat([it[:: -(-len(it) // _SAMPLED_ROWS)].flatten().float() for it in rows]).tolist()
 
 
 def _has_graphs(planned: Planned) -> bool:
@@ -211,7 +216,7 @@ def _set_patches_aside(undo: ExitStack, planned: Planned) -> None:
 
 
 @contextmanager
-def _memory_errors(way: str) -> Iterator[None]:
+def memory_errors(way: str) -> Iterator[None]:
     """Rust drops a way on `MemoryError` for good. One full moment must not do that to the default."""
     try:
         yield

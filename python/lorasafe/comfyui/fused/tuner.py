@@ -15,9 +15,10 @@ from torch import Tensor
 from lorasafe import _native
 from lorasafe.comfyui.fused.context import Context
 from lorasafe.comfyui.fused.family import Family
+from lorasafe.comfyui.fused.layer_trials import LayerTuner
 from lorasafe.comfyui.fused.runner import FindLeaf
 from lorasafe.comfyui.fused.trials import BlockTrials, kind_of, set_way_of_leaves, work_of
-from lorasafe.comfyui.fused.ways import Planned, Ways
+from lorasafe.comfyui.fused.ways import Layer, Planned, Ways
 from lorasafe.comfyui.host import block_code, casting, versions
 from lorasafe.comfyui.host.allocations import lasting_allocations
 from lorasafe.engine import tuning
@@ -31,6 +32,7 @@ GAIN = 1.03
 """A smaller ratio is within the noise of a few runs."""
 _LEAST_TOKENS = 9
 """Of a family's example."""
+_LEAST_LAYER_TOKENS = 128
 _NOT_FOREIGN = ("comfy.", "comfy_kitchen", "lorasafe.")
 
 
@@ -56,6 +58,7 @@ class Tuner(Ways):
         self._why_untimed = "no block could be fused"
         self._forms_run: set[tuple[str, str]] = set()
         """The storage and matmul of each native leaf."""
+        self._layers = None if self._blocks or placed else LayerTuner(model, self._settings, context.report, _stored)
 
     def meet(self, executor: Executor) -> None:
         executor.begin_run(self._thorough, self._placed)
@@ -69,6 +72,14 @@ class Tuner(Ways):
             return call._replace(way=way)
         fault = dict(choice.dropped).get(FUSED)
         return call._replace(mismatch=f"the fused block failed its trial: {fault}" if fault else WON)
+
+    def ours_is_faster(self, layer: Layer) -> bool:
+        """Where blocks are fused, their contest decides. A few tokens cost too little to be worth one."""
+        if not (self._layers and tuning.is_on()) or layer.x.shape[:-1].numel() < _LEAST_LAYER_TOKENS:
+            return True
+        return any(map(_is_foreign, _weight_functions(layer.runner.module))) or self._layers.ours_is_faster(
+            layer, self.rank
+        )
 
     def close(self) -> None:
         report, timed = self._context.report, self._timed.values()
@@ -185,10 +196,13 @@ def _is_patched(planned: Planned) -> bool:
     homes = {known.namespace, *(module for module, _ in known.rope)}
     names = (*known.type.host_functions, "optimized_attention", "optimized_attention_masked")
     functions = [vars(home)[name] for home in homes for name in names if name in vars(home)]
-    for module in known.block.modules():
-        functions += [*vars(module).get("weight_function", ()), *vars(module).get("bias_function", ())]
+    functions += [function for module in known.block.modules() for function in _weight_functions(module)]
     altered = any(module["hooked"] or module["replaced"] for module in planned.modules[1:])
     return altered or not known.rope_is_the_hosts or any(map(_is_foreign, functions))
+
+
+def _weight_functions(module: Any) -> list[Any]:
+    return [*vars(module).get("weight_function", ()), *vars(module).get("bias_function", ())]
 
 
 def _is_foreign(function: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lorasafe.engine.tuning import FUSED
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from lorasafe.comfyui.fused.calls import HostBlock
     from lorasafe.comfyui.fused.leaves import LeafRunner
     from lorasafe.comfyui.fused.runner import BlockRunner
+    from lorasafe.comfyui.host.layer_calls import Around
     from lorasafe.engine.executor import Executor
     from lorasafe.engine.plans import Call, Plan
     from lorasafe.engine.program import Program
@@ -34,6 +35,17 @@ class Planned(NamedTuple):
     """The call's arguments."""
 
 
+class Layer(NamedTuple):
+    """A layer that ComfyUI's own code calls and that our matmul could run, at its first call of this size."""
+
+    runner: LeafRunner
+    executor: Executor
+    matmul: str
+    ours: Callable[[Tensor, Around], Tensor]
+    x: Tensor
+    around: Around
+
+
 class Ways:
     """Every block runs in one way. The tuner is a subclass."""
 
@@ -46,6 +58,10 @@ class Ways:
     def choose(self, planned: Planned, call: Call) -> Call:
         """`call`, with whatever makes the block's plan take its way."""
         return call._replace(way=self._way)
+
+    def ours_is_faster(self, layer: Layer) -> bool:
+        """Whether our matmul is to run `layer`, and not ComfyUI's."""
+        return True
 
     def close(self) -> None:
         """Is told that the run has ended."""

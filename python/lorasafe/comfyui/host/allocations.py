@@ -9,7 +9,9 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -20,6 +22,31 @@ def planner_is_on(device: torch.device) -> bool:
     """Whether a model on `device` may run inside the planner. It starts there, within the model's own `forward`."""
     enabled = getattr(sys.modules.get("comfy.model_prefetch"), "malloc_graph_enabled", None)
     return bool(enabled and enabled(device))
+
+
+def count_pauses(undo: ExitStack) -> None:
+    """Until `undo` closes, the planner resumes only when its outermost pause ends.
+
+    It keeps one flag. So the end of our pause would end ComfyUI's around it, such as that of Qwen Image 2.1's first
+    pass, and the end of comfy-kitchen's would end ours.
+    """
+    planner = getattr(sys.modules.get("comfy_aimdo.malloc_graph"), "MallocGraph", None)
+    if planner is None:
+        return
+    depths, host_pause, host_resume = WeakKeyDictionary[Any, int](), planner.pause, planner.resume
+
+    def pause(graph: Any, *args: Any, **kwargs: Any) -> None:
+        host_pause(graph, *args, **kwargs)
+        depths[graph] = depths.get(graph, 0) + 1
+
+    def resume(graph: Any, *args: Any, **kwargs: Any) -> None:
+        depths[graph] = max(depths.get(graph, 0) - 1, 0)
+        if not depths[graph]:
+            host_resume(graph, *args, **kwargs)
+
+    for name, ours in (("pause", pause), ("resume", resume)):
+        undo.callback(setattr, planner, name, getattr(planner, name))
+        setattr(planner, name, ours)
 
 
 @contextmanager

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import comfy.ops
+from torch import Tensor
 
 from lorasafe.comfyui.host.swaps import cover
 
@@ -23,21 +26,48 @@ def innermost_forward(layer: Any) -> tuple[dict[str, Any], str]:
     return holder, name
 
 
-def honour_force_forward(undo: ExitStack) -> None:
-    """`linear_input_act` multiplies by an int8 layer's weight itself, to fuse the activation that comes before.
+class Around(NamedTuple):
+    """The arguments of `linear_input_act`, which gives `residual + residual_scale · layer(input_act(x))`."""
 
-    A `forward` with a method `after_activation(x, name)` is offered that fusion, and may decline with `None`.
+    input_act: Any = None
+    act_weight: Any = None
+    """For `rms_norm`: its weight, or the norm itself."""
+    act_eps: float = 0.0
+    residual: Tensor | None = None
+    residual_scale: Tensor | None = None
+
+
+ALONE = Around()
+
+
+def honour_force_forward(undo: ExitStack) -> None:
+    """`linear_input_act` multiplies by a quantised layer's weight itself, to fuse the work before and after it.
+
+    A `forward` with a method `fused(x, around)` is offered that work, and may decline with `None`.
     """
     host = getattr(comfy.ops, "linear_input_act", None)
     if host is None:
         return
     activations = comfy.ops.INPUT_ACT_EAGER
+    positional = tuple(inspect.signature(host).parameters)[3:]
 
-    def linear_input_act(linear: Any, x: Any, input_act: str, *args: Any, **kwargs: Any) -> Any:
-        if args or kwargs or input_act not in activations or not getattr(linear, FORCE_FORWARD, False):
+    @functools.wraps(host)
+    def linear_input_act(linear: Any, x: Any, input_act: Any, *args: Any, **kwargs: Any) -> Any:
+        if not getattr(linear, FORCE_FORWARD, False):
             return host(linear, x, input_act, *args, **kwargs)
-        fused = getattr(linear.forward, "after_activation", None)
-        output = None if fused is None else fused(x, input_act)
-        return linear(activations[input_act](x)) if output is None else output
+        given, fused = dict(zip(positional, args, strict=False), **kwargs), getattr(linear.forward, "fused", None)
+        is_known = fused and len(given) == len(args) + len(kwargs) and given.keys() <= set(Around._fields)
+        if fused and is_known and (output := fused(x, Around(input_act, **given))) is not None:
+            return output
+        if given or input_act not in activations:  # A ComfyUI that takes these knows `FORCE_FORWARD`.
+            return host(linear, x, input_act, *args, **kwargs)
+        return linear(activations[input_act](x))
 
     cover(undo, comfy.ops, "linear_input_act", linear_input_act)
+
+
+def call_with(linear: Any, x: Tensor, around: Around) -> Tensor:
+    """Calls `linear_input_act` with only those arguments that an older ComfyUI could have been given."""
+    given = {name: it for name, it in around._asdict().items() if it is not Around._field_defaults[name]}
+    output: Tensor = comfy.ops.linear_input_act(linear, x, given.pop("input_act", None), **given)
+    return output

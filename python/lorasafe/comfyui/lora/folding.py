@@ -7,7 +7,7 @@ one pass over it each, with their factors resident and DoRA's norms computed aga
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import comfy.lora
@@ -16,7 +16,7 @@ from comfy.weight_adapter import LoHaAdapter, LoKrAdapter, LoRAAdapter, WeightAd
 from torch import Tensor
 
 from lorasafe.comfyui.host.allocations import lasting_allocations
-from lorasafe.comfyui.lora.adapters import DoRAAdapter, dora_gain, magnitude_of, widened_shape
+from lorasafe.comfyui.lora.adapters import MAGNITUDE_SLOTS, DoRAAdapter, dora_gain, magnitude_of, widened_shape
 from lorasafe.comfyui.lora.schedule import Switched
 from lorasafe.engine.branch import Levels
 
@@ -153,4 +153,40 @@ def _quick_delta(patch: Sequence[Any], shape: tuple[int, int]) -> Delta | None:
     delta, magnitude = _delta(adapter), magnitude_of(adapter)
     fits = delta is not None and delta.shape() == (rows, shape[1]) and axis == 0 and first + rows <= shape[0]
     known_magnitude = magnitude is None or magnitude.shape in ((rows, 1), (1, shape[1]))
-    return delta if fits and known_magnitude and function is None else None
+    if not (fits and known_magnitude and function is None):
+        return None
+    if type(adapter) is DoRAAdapter:
+        return delta
+    present = tuple(slot is not None for slot in adapter.weights)
+    by_rows = magnitude is not None and len(magnitude) == rows
+    return delta if agrees_with_comfyui(type(adapter), present, by_rows) else None
+
+
+_TRIAL_SHAPE = 12, 8
+_TRIAL_SLOTS: dict[type, dict[int, tuple[int, int]]] = {
+    LoRAAdapter: {0: (12, 3), 1: (3, 8)},
+    LoHaAdapter: {0: (12, 3), 1: (3, 8), 3: (12, 3), 4: (3, 8)},
+    LoKrAdapter: {0: (2, 2), 1: (6, 4), 3: (2, 3), 4: (3, 2), 5: (6, 5), 6: (5, 4)},
+}
+"""The shape of each factor, by its place in an adapter's `weights`. Alpha has place 2."""
+
+
+@cache
+def agrees_with_comfyui(form: type, present: tuple[bool, ...], by_rows: bool) -> bool:
+    """Whether a `_Step` computes what this ComfyUI does, for a tiny adapter with just these of its `weights`.
+
+    A stock loader's patch keeps ComfyUI's meaning, and that may change: how DoRA is normalised, or LoKr's scale.
+    """
+    generator = torch.Generator().manual_seed(0)
+    shapes = _TRIAL_SLOTS[form] | {MAGNITUDE_SLOTS[form]: (_TRIAL_SHAPE[0], 1) if by_rows else (1, _TRIAL_SHAPE[1])}
+    values: dict[int, Any] = {place: torch.rand(shape, generator=generator) for place, shape in shapes.items()}
+    values[2] = 7.0
+    adapter = form(set(), tuple(values.get(place) if is_there else None for place, is_there in enumerate(present)))
+    patch, delta, weight = (
+        (0.5, adapter, 1.0, None, None),
+        _delta(adapter),
+        torch.rand(_TRIAL_SHAPE, generator=generator),
+    )
+    assert delta is not None
+    ours = _Step(patch, delta, weight)(weight.clone())
+    return torch.allclose(ours, _by_host("a trial", patch, weight.clone()), rtol=1e-4)

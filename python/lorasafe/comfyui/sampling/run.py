@@ -14,6 +14,7 @@ from comfy.patcher_extension import CallbacksMP, WrappersMP, add_wrapper_with_ke
 
 from lorasafe.comfyui.fused.context import Context
 from lorasafe.comfyui.host import methods, patcher_calls
+from lorasafe.comfyui.host.allocations import count_pauses
 from lorasafe.comfyui.host.clones import unpatched_module
 from lorasafe.comfyui.host.layer_calls import honour_force_forward
 from lorasafe.comfyui.host.merges import explain_hook_failures
@@ -63,6 +64,7 @@ def taken_over(guider: Any, given: Mapping[str, Any], asked: Request, report: Re
         if taken.stacks or taken.vectors:
             run.reserve(max(taken.device_bytes(None if traced else compute_dtype(patcher)) - in_place, 0))
             honour_force_forward(undo)
+        count_pauses(undo)
         undo.callback(setattr, guider, "model_patcher", patcher)
         guider.model_patcher = loaded
         guider.model_options["transformer_options"][OPTION] = run

@@ -66,6 +66,8 @@ pub struct Kind {
     pub graphs: bool,
     /// Whether it takes a chunk of tokens at a time, to save memory that the host's block would not.
     pub chunked: bool,
+    /// It is one layer that the host's own block calls, so there are only two ways: our matmul and the host's.
+    pub lone: bool,
     /// `engine=rust` and `fullgraph` forbid the host's ways.
     pub host_allowed: bool,
     /// Whatever else bears on speed or rounding, such as the thread count.
@@ -189,9 +191,9 @@ impl Kind {
         let all = [
             (Way::Fused.name(), Some(Role::Candidate)),
             (Way::Ungraphed.name(), self.graphs.then_some(Role::Candidate)),
-            (Way::HostLeaves.name(), (host && native().next().is_some()).then_some(Role::Candidate)),
+            (Way::HostLeaves.name(), (host && !self.lone && native().next().is_some()).then_some(Role::Candidate)),
             (Way::HostBlock.name(), Some(if host && !self.chunked { Role::Candidate } else { outside })),
-            (WITHOUT_LORAS, patched.then_some(Role::Yardstick)),
+            (WITHOUT_LORAS, (patched && !self.lone).then_some(Role::Yardstick)),
         ];
         all.into_iter().filter_map(|(name, role)| Some(Entrant::new(&name, role?))).collect()
     }

@@ -136,7 +136,17 @@ fn damage_or_an_unwritable_folder_costs_only_a_contest() {
 fn kind(matmul: &str, host_fp8: bool) -> Kind {
     let leaf = Leaf { storage: "float8_e4m3fn".into(), matmul: Some(matmul.into()), host_fp8, patched: false };
     let [block, dtype, circumstances] = ["Block", "bfloat16", ""].map(String::from);
-    Kind { block, dtype, leaves: vec![leaf], rank: 0, graphs: false, chunked: false, host_allowed: true, circumstances }
+    Kind {
+        block,
+        dtype,
+        leaves: vec![leaf],
+        rank: 0,
+        graphs: false,
+        chunked: false,
+        lone: false,
+        host_allowed: true,
+        circumstances,
+    }
 }
 
 /// FLUX.1 at 1024².
