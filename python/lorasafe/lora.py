@@ -99,8 +99,8 @@ def merge(weights: Mapping[str, NDArray[Any]], stack: Iterable[tuple[Lora, float
     """Applies each LoRA at its strength, in order and in f32, and returns the parameters that changed.
 
     `weights` is the whole diffusion model, under ComfyUI's names and with no prefix; it is not modified. Text-encoder
-    layers are left out. A file for another model raises `ValueError`, and one that applies only in part gives a
-    `UserWarning`.
+    layers are left out. A file for another model raises `ValueError`, and one that applies only in part, or whose
+    scale is in doubt, gives a `UserWarning`.
     """
     loras = [(lora, strength) for lora, strength in stack if _check(strength) != 0]
     files = [(lora._file, strength) for lora, strength in loras]
@@ -110,7 +110,7 @@ def merge(weights: Mapping[str, NDArray[Any]], stack: Iterable[tuple[Lora, float
     model = _native.LoraModel("the given weights", shapes | {key: value.shape for key, value in changed.items()}, [])
     for lora, _ in loras:
         fit = lora._file.fit(model, None)
-        if not fit.complete:
+        if fit.warnings:
             warnings.warn(f"{lora._name}: {'; '.join(fit.report)}", stacklevel=2)
     return changed
 

@@ -146,7 +146,7 @@ def test_another_model_uses_comfyuis_key_map(save):
     case.draw("lora_unet_down_blocks_0_resnets_0_conv1.lora_down.weight", 2, 32, 3, 3)
     case.draw("lora_unet_down_blocks_0_resnets_0_conv1.lora_up.weight", 32, 2, 1, 1)
     case.draw("lora_unet_input_blocks_0_0.diff", 32, 4, 3, 3)
-    case.draw("lora_unet_middle_block_1_transformer_blocks_0_attn1_to_k.oft_blocks", 4, 8, 8)
+    case.pair("lora_unet_middle_block_1_transformer_blocks_0_attn1_to_k", 32, 32, suffixes=DOWN_UP)
     ours, _, report = LoRAStack().apply(base, lora_1=save(case), strength_1=0.6)
     stock = seeded.with_lora(base, Checkpoint(case.tensors), 0.6)
     assert len(stock.patches) == 4 and ours.patches.keys() == stock.patches.keys()

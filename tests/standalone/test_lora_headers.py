@@ -2,6 +2,7 @@
 
 import json
 import os
+import struct
 import sys
 import threading
 
@@ -30,12 +31,66 @@ def path(tmp_path):
         ({"alpha": "nan"}, None, 1, "`alpha` is not a number"),
         ({"alpha": "1", "lora_alpha": "2"}, None, 1, "neither was applied"),
         ({"ss_network_alpha": "2"}, None, 1, "`ss_network_alpha` of 2 was not applied"),
+        ({"lora_scale": "0.5"}, None, 1, "`lora_scale` of 0.5 was not applied"),
+        ({"alpha": "1"}, 2, 0.5, "its header's alpha of 1 was not applied"),
+        ({"lora_alpha": "8", "use_rslora": "True"}, None, 4, "from alpha in the header"),
+        ({"alpha": "6", "rank": "12"}, None, 0.5, "has rank 4, but the file states rank 12 and alpha 6"),
     ],
 )
 def test_alpha_in_the_header(metadata, alpha, scale, said, path):
     tensors = PLAIN | ({f"{PROJ}.alpha": torch.tensor(alpha)} if alpha else {})
     file = Lora(Case(tensors=tensors, metadata=metadata).save(path))
     assert file.layers[0].scale == scale and said in repr(file)
+
+
+@pytest.mark.parametrize(
+    ("config", "alpha", "scale", "warning"),
+    [
+        ({"r": 12, "lora_alpha": 6}, None, 0.5, "has rank 4, but the file states rank 12"),
+        ({"r": 16, "lora_alpha": 8, "use_rslora": True}, None, 2, "has rank 4, but the file states rank 16"),
+        ({"r": 12, "lora_alpha": 6, "rank_pattern": {"renamed": 4}}, None, 1.5, None),
+        ({"r": 8, "lora_alpha": 8, "rank_pattern": {"gone": 4}, "alpha_pattern": {"gone": 4}}, None, 1, "rank 8"),
+        ({"r": 2, "lora_alpha": 1}, 2, 0.5, None),  # A converter has doubled both.
+        ({"r": 4, "lora_alpha": 8}, 2, 0.5, "scale 0.5 by its alpha tensor, which was used, but 2 by PEFT's"),
+        ({"r": 4, "alpha_pattern": {"img_attn.proj": 2, "proj": 8}}, None, 0.5, "has alpha 2 and 8 in `alpha_pattern`"),
+        ({"r": 4, "alpha_pattern": {"proj": 8, "img_attn.proj": 2}}, None, 2, None),  # Saving has kept their order.
+        ({"transformer.lora_alpha": 8, "controlnet.lora_alpha": 2}, None, 2, None),
+        ({"lora_alpha": 4, "use_dora": True}, None, 1, "has no magnitude"),
+        ({"lora_alpha": 4, "layer_replication": [[0, 2]]}, None, 1, "`layer_replication` is not followed"),
+        ({"lora_alpha": 4, "layer_replication": None, "use_qalora": False}, None, 1, None),
+        ({"lora_alpha": 4, "init_lora_weights": "loftq"}, None, 1, "changed by `loftq`"),
+    ],
+)
+def test_a_configuration_is_followed_or_named_in_a_warning(config, alpha, scale, warning, path, recwarn):
+    tensors = PLAIN | ({f"{PROJ}.alpha": torch.tensor(alpha)} if alpha else {})
+    file = Lora(Case(tensors=tensors, metadata={"lora_adapter_metadata": json.dumps(config)}).save(path))
+    next(file.deltas())
+    assert file.layers[0].scale == scale
+    assert [warning in str(caught.message) for caught in recwarn] == [True] * bool(warning)
+
+
+def test_layers_whose_scales_do_not_go_together(path):
+    case = Case(tensors=dict(PLAIN), metadata={"alpha": "4"})
+    case.pair("txt_in", 8, rank=12)
+    assert "one alpha for ranks of 4 to 12" in repr(Lora(case.save(path)))
+    case.tensors[f"{PROJ}.alpha"] = torch.tensor(1)
+    assert "`txt_in` has no alpha, though other layers do" in repr(Lora(case.save(path)))
+
+
+def test_an_alpha_that_changes_nothing_and_another_files_configuration_give_no_warning(path, tmp_path):
+    own = CASES["raw_peft"].save(tmp_path / "adapter_model.safetensors")
+    assert "adapter_config.json, which is missing" in repr(Lora(own))
+    (tmp_path / "adapter_config.json").write_text(CONFIG)
+    assert repr(Lora(Case(tensors=PLAIN, metadata={"ss_network_alpha": "4"}).save(path))).endswith("with no alpha)>")
+    assert "adapter_config.json beside it was not used" in repr(Lora(CASES["raw_peft"].save(path)))
+
+
+def test_a_file_that_holds_all_its_tensors_is_read_whatever_else_it_holds(path):
+    entry = {"dtype": "F32", "shape": [2], "data_offsets": [4, 12]}
+    header = json.dumps({"__metadata__": {"steps": 5, "note": "a"}, "a.diff_b": entry}).encode()
+    path.write_bytes(struct.pack("<Q", len(header)) + header + struct.pack("<5f", 9, 1, 2, 9, 9))
+    file = Lora(path)
+    assert next(file.deltas()).values.tolist() == [1, 2] and file.metadata == {"steps": "5", "note": "a"}
 
 
 @pytest.mark.parametrize(
@@ -131,6 +186,10 @@ def test_the_header_alone_names_the_model(layer, shape, metadata, made_for, path
         ({"modelspec.trigger_phrase": "ink wash, 墨 ,", "trigger_word": "墨"}, ["ink wash", "墨"]),
         ({"trained_words": '["a, b", "c"]', "ss_tag_frequency": '{"x": {"d": 1}}'}, ["a, b", "c"]),
         ({"ss_tag_frequency": json.dumps({"1_a": {"sky": 1, "tok": 5}, "2_b": dict.fromkeys("wxyz", 1)})}, ["tok"]),
+        ({"trigger_words": str(["a, b", "it's", '"it\'s"'])}, ["a, b", "it's", '"it\'s"']),
+        ({"trigger_words": "('a',)", "trigger_word": '"\\u58a8"', "trained_words": '["b", null]'}, ["a", "墨", "b"]),
+        ({"trigger_words": "\ufeff[a, b]", "trigger_word": "[]", "trained_words": "c\uff0cd\r\ne"}, list("abcde")),
+        ({"trigger_words": "(a:1.2), 80's b's", "trigger_word": "[trigger]"}, ["(a:1.2)", "80's b's", "[trigger]"]),
         ({"ss_tag_frequency": "[" * 500, "instance_prompt": "None"}, []),
     ],
 )

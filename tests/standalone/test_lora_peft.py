@@ -53,7 +53,7 @@ RUNS = [(FLUX1, by_peft, kind) for kind in CONFIGS] + [
 
 
 @pytest.mark.parametrize(("spec", "writer", "kind"), RUNS, ids=lambda value: getattr(value, "family", None))
-@pytest.mark.filterwarnings("ignore:.*gives another rank")  # Saving sorts the patterns, and these overlap.
+@pytest.mark.filterwarnings("error:.*safetensors:UserWarning")  # Nothing in these files is in doubt.
 @torch.no_grad()
 def test_merged_weights_give_the_librarys_output(spec, writer, kind, tmp_path):
     targets = [name for layer in spec.linears() for name in diffusers_parts(spec, layer)]
@@ -70,8 +70,10 @@ def test_merged_weights_give_the_librarys_output(spec, writer, kind, tmp_path):
     assert relative_error(ours(**inputs).sample, expected) < 1e-5
 
 
-def test_pefts_oft_is_refused_as_what_it_is(tmp_path):
+def test_pefts_oft_is_read_and_left_to_the_node(tmp_path):
     base = diffusers_flux.transformer(FLUX1, checkpoint(FLUX1).tensors)
     peft.get_peft_model(base, peft.OFTConfig(target_modules=["to_q"])).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"oft_R.*not supported"):
-        Lora(tmp_path / "adapter_model.safetensors")
+    file = Lora(tmp_path / "adapter_model.safetensors")
+    assert file.format == "PEFT OFT"
+    with pytest.raises(ValueError, match="computed by the stack node only"):
+        merge({key: tensor.numpy() for key, tensor in checkpoint(FLUX1).tensors.items()}, [(file, 1)])

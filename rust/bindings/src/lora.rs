@@ -97,7 +97,8 @@ impl LoraFile {
             let fit = py.detach(|| self.0.fit(&denoiser.0, text.map(|text| &text.0), anyway))?;
             Ok(LoraFit {
                 report: self.0.report(&fit),
-                complete: fit.is_complete() && self.0.warnings.is_empty(),
+                warnings: self.0.warnings_on(&fit),
+                complete: fit.is_complete(),
                 mismatch: fit.mismatch.as_deref().map(message::printable),
                 placed: fit.patches,
             })
@@ -129,6 +130,8 @@ impl LoraModel {
 struct LoraFit {
     #[pyo3(get)]
     report: Vec<String>,
+    #[pyo3(get)]
+    warnings: Vec<String>,
     #[pyo3(get)]
     complete: bool,
     #[pyo3(get)]
@@ -211,7 +214,7 @@ impl LoraPatch {
             }
             Change::Host { tensors, .. } => {
                 named.extend(tensors.iter().map(|(suffix, tensor)| (*suffix, tensor)));
-                ("host", 1.0)
+                (if self.0.change.kind() == "OFT" { "oft" } else { "host" }, 1.0)
             }
         };
         let arrays = named.into_iter().map(|(name, tensor)| Ok((name, array(py, tensor)?)));

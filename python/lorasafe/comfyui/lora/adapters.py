@@ -15,6 +15,7 @@ from comfy.weight_adapter import LoHaAdapter, LoKrAdapter, LoRAAdapter, WeightAd
 from torch import Tensor
 
 from lorasafe import _native
+from lorasafe.comfyui.lora import rotations
 
 
 def dora_gain(weight: Tensor, magnitude: Tensor) -> Tensor:
@@ -128,6 +129,10 @@ def _set(tensors: dict[str, Tensor], scale: float, shape: tuple[int, ...], widen
     return ("set", (_shaped(tensors["values"], shape),))
 
 
+def _oft(tensors: dict[str, Tensor], scale: float, shape: tuple[int, ...], widens: bool) -> Any:
+    return rotations.adapter(tensors, shape)
+
+
 def _host(tensors: dict[str, Tensor], scale: float, shape: tuple[int, ...], widens: bool) -> Any:
     named = {f"layer.{suffix}": tensor for suffix, tensor in tensors.items()}
     return comfy.lora.load_lora(named, {"layer": "layer.weight"})["layer.weight"]
@@ -148,5 +153,6 @@ FORMS: dict[str, Callable[[dict[str, Tensor], float, tuple[int, ...], bool], Any
     "lokr": _lokr,
     "diff": _diff,
     "set": _set,
+    "oft": _oft,
     "host": _host,
 }

@@ -13,6 +13,7 @@ from torch.nn import Linear
 from lorasafe.comfyui.host.clones import unpatched_module
 from lorasafe.comfyui.lora.adapters import DoRAAdapter, magnitude_of
 from lorasafe.comfyui.lora.merged import PREFIX
+from lorasafe.comfyui.lora.rotations import RotationAdapter
 from lorasafe.comfyui.lora.schedule import Switched
 from lorasafe.comfyui.weights.layouts import layout_of, storage_once_loaded
 from lorasafe.engine.branch import ALWAYS
@@ -25,6 +26,7 @@ _ADAPTERS = {
     weight_adapter.GLoRAAdapter: ("GLoRA", "reads"),
     weight_adapter.OFTAdapter: ("OFT", "reads"),
     weight_adapter.BOFTAdapter: ("BOFT", "reads"),
+    RotationAdapter: ("OFT", "reads"),
     DoRAAdapter: ("DoRA", "reads"),
 }
 """The name and the `Effect` of each exact class: a subclass may compute anything."""

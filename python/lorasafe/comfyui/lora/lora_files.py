@@ -50,6 +50,8 @@ class Fitted:
     """Arguments for `add_patches`, in order. There are several where a file patches one place twice."""
     text: list[dict[Any, Any]]
     report: list[str]
+    warnings: list[str]
+    """The ways in which it may not act as it was trained to."""
     complete: bool
     mismatch: str | None
     metadata: dict[str, str]
@@ -131,7 +133,7 @@ def _fit(file: _native.LoraFile, anyway: bool, denoiser: Target, text: Target | 
     grown = {key: shape for key, patch in own_patches if (shape := widened_shape(patch))}
     replaced = frozenset(key if isinstance(key, str) else key[0] for key, patch in own_patches if replaces(patch))
     attention = {} if fit.mismatch else {DENOISER + path: choice for path, choice in file.attention()}
-    verdict = fit.report, fit.complete, fit.mismatch
+    verdict = fit.report, fit.warnings, fit.complete, fit.mismatch
     return Fitted(rounds[False], rounds[True], *verdict, file.metadata(), grown, replaced, attention)
 
 

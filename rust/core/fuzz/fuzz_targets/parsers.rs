@@ -22,7 +22,7 @@ fn read(file: &[u8]) {
     let Ok(contents) = header::contents(&header) else { return };
     let grouped: usize = contents.modules.iter().map(|module| module.keys.len()).sum();
     let apart = contents.unread.len() + contents.repeated.len() + contents.attention.len();
-    assert_eq!(grouped + apart, header.tensors.tensors().len(), "a key was lost");
+    assert_eq!(grouped + apart, header.tensors.len(), "a key was lost");
 }
 
 fn with_length(header: &[u8]) -> Vec<u8> {
@@ -42,6 +42,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         let Some(key) = Key::parse(line) else { continue };
         let path = Name::parse(&key.stem).path;
         names::parts_of(&path);
+        names::readings(&path);
         for family in names::FAMILIES {
             assert!(family.layer(&path).is_none_or(|layer| family.native_layer(&layer.path()).is_some()));
         }

@@ -36,8 +36,25 @@ pub enum Change {
     Add { delta: Delta, scale: f64, magnitude: Option<Magnitude> },
     /// Replaces the values, at any strength.
     Set(Tensor),
-    /// An adapter that only ComfyUI computes: its tensors by suffix, and the layer's shape. OFT fits any columns.
-    Host { tensors: Vec<(&'static str, Tensor)>, rows: usize, columns: Option<usize> },
+    /// An adapter that only the node computes: its tensors by name, and the shapes of layer that it fits.
+    Host { tensors: Vec<(&'static str, Tensor)>, rows: Extent, columns: Extent },
+}
+
+/// The lengths of an axis that an adapter fits.
+#[derive(Debug, Clone, Copy)]
+pub enum Extent {
+    Exactly(usize),
+    MultipleOf(usize),
+}
+
+impl Extent {
+    /// `length` if it fits that, and otherwise one that it does fit.
+    pub fn on(self, length: usize) -> usize {
+        match self {
+            Self::MultipleOf(step) if length.is_multiple_of(step) => length,
+            Self::Exactly(own) | Self::MultipleOf(own) => own,
+        }
+    }
 }
 
 fn wide(tensor: &Tensor) -> Result<Tensor> {
@@ -158,7 +175,7 @@ impl Magnitude {
 }
 
 impl Change {
-    /// Rows and columns, unless only ComfyUI computes it.
+    /// Rows and columns, unless only the node computes it.
     pub fn shape(&self) -> Option<(usize, usize)> {
         match self {
             Self::Add { delta, .. } => Some(delta.shape()),
@@ -175,7 +192,7 @@ impl Change {
             Self::Add { delta: Delta::Kronecker(..), .. } => "LoKr",
             Self::Add { delta: Delta::Dense(_), .. } => "diff",
             Self::Set(_) => "set",
-            Self::Host { tensors, .. } if tensors.iter().any(|(suffix, _)| *suffix == "oft_blocks") => "OFT",
+            Self::Host { tensors, .. } if tensors.iter().any(|(suffix, _)| suffix.starts_with("oft_")) => "OFT",
             Self::Host { .. } => "GLoRA",
         }
     }
@@ -195,6 +212,7 @@ impl Change {
                 Self::Add { delta: delta.picked(&rows)?, scale: *scale, magnitude }
             }
             Self::Set(values) => Self::Set(pick(values, &rows)?),
+            Self::Host { rows: Extent::MultipleOf(1), .. } => self.clone(),
             Self::Host { .. } => candle_core::bail!("is {}, whose rows cannot be rearranged", self.kind()),
         })
     }
@@ -248,7 +266,7 @@ impl Change {
                 weight + ((full - weight)? * strength)?
             }
             Self::Set(values) => wide(values),
-            Self::Host { .. } => candle_core::bail!("{} adapters are computed by ComfyUI only", self.kind()),
+            Self::Host { .. } => candle_core::bail!("{} adapters are computed by the stack node only", self.kind()),
         }
     }
 }

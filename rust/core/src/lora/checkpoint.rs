@@ -46,7 +46,7 @@ fn gguf_shapes(file: File) -> Shapes {
 fn safetensors_shapes(mut file: File) -> Shapes {
     let header = Header::read(&mut file)?;
     let source = Source { header: &header, file: RefCell::new(&mut file) };
-    let listed: Option<Value> = header.metadata().get("_quantization_metadata").and_then(|json| json.parse().ok());
+    let listed: Option<Value> = header.metadata.get("_quantization_metadata").and_then(|json| json.parse().ok());
     let format = |layer: &str| {
         let own = source.find(&format!("{layer}.comfy_quant")).ok();
         let own: Option<Value> = own.and_then(|(_, _, json)| serde_json::from_slice(&json).ok());
@@ -56,9 +56,8 @@ fn safetensors_shapes(mut file: File) -> Shapes {
         })?;
         settings["format"].as_str().map(str::to_owned)
     };
-    let mut tensors: Vec<_> = header.tensors.tensors().into_iter().collect();
-    tensors.sort_by(|left, right| left.0.cmp(&right.0));
-    let shape = |(key, info): (String, &safetensors::tensor::TensorInfo)| {
+    let shape = |(key, info): (&String, &safetensors::tensor::TensorInfo)| {
+        let key = key.clone();
         let Some(layer) = key.strip_suffix(".weight").filter(|_| matches!(info.dtype, Dtype::U8 | Dtype::I8)) else {
             return Ok((key, info.shape.clone()));
         };
@@ -71,5 +70,5 @@ fn safetensors_shapes(mut file: File) -> Shapes {
             )),
         }
     };
-    tensors.into_iter().map(shape).collect()
+    header.tensors.iter().map(shape).collect()
 }

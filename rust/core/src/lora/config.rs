@@ -14,30 +14,125 @@ pub const MAX_BYTES: usize = 4 << 20;
 const MAX_PATTERNS: usize = 10_000;
 const MAX_EXPRESSIONS: usize = 1_000;
 const MAX_PATTERN_BYTES: usize = 4_096;
+const MAX_NEUMANN_TERMS: f64 = 100.0;
 
-/// The settings of each network that the configuration covers.
+/// Initialisations that change the base weights before training.
+const CHANGES_THE_BASE: [&str; 6] = ["pissa", "olora", "corda", "lora_ga", "astra", "loftq"];
+
+/// Options that change what the factors mean, or the model that they are for, and that nothing here follows.
+const UNFOLLOWED: [&str; 9] = [
+    "layer_replication",
+    "alora_invocation_tokens",
+    "use_qalora",
+    "use_bdlora",
+    "arrow_config",
+    "kasa_config",
+    "target_parameters",
+    "trainable_token_indices",
+    "flowmap_deltatime_type",
+];
+
+/// The settings of each network that the configuration covers: its kind, and what its layers' paths start with.
 #[derive(Debug, Default)]
-pub struct Config(BTreeMap<Option<Component>, Section>);
+pub struct Config(BTreeMap<Option<(Component, String)>, Section>);
 
 /// What the configuration says of one module.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Settings {
     pub alpha: Option<f64>,
     pub rank: Option<f64>,
+    /// Other ranks that `rank_pattern` may have given the module in training, with the same alpha.
+    pub pattern_ranks: Vec<f64>,
+    /// The alpha of a later pattern that matches too, where saving has lost the patterns' order.
+    pub rival_alpha: Option<f64>,
     pub rank_stabilised: bool,
-    /// An initialisation, such as PiSSA, that changed the base weights before training.
-    pub changed_base: Option<String>,
+    pub dora: bool,
+    /// Whether a SwiGLU's rows start with the gate, where SimpleTuner has recorded that.
+    pub gate_first: Option<bool>,
+    pub oft: Oft,
+    /// A warning for each option that is not followed.
+    pub unfollowed: Vec<String>,
     /// The alpha that kohya's trainer was given, if it trained a fused layer's pieces apart.
     pub split_alpha: Option<f64>,
-    /// A plain `alpha` entry in the header, which counts where nothing else gives one.
-    pub header_alpha: Option<f64>,
+    pub header: PlainEntries,
+}
+
+/// The options of OFTv2. The defaults are PEFT's, which OneTrainer uses too.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Oft {
+    /// Whether PEFT configured it.
+    pub configured: bool,
+    pub neumann: bool,
+    pub terms: usize,
+    pub before_peft_0_18: bool,
+    pub constrained: bool,
+    pub eps: f64,
+}
+
+impl Default for Oft {
+    fn default() -> Self {
+        Self { configured: false, neumann: true, terms: 5, before_peft_0_18: false, constrained: false, eps: 6e-5 }
+    }
+}
+
+/// The scale in plain entries of a header, which counts where nothing else gives one.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct PlainEntries {
+    pub alpha: Option<f64>,
+    pub rank: Option<f64>,
+    rank_stabilised: bool,
+}
+
+fn scale(alpha: f64, rank: f64, rank_stabilised: bool) -> f64 {
+    alpha / if rank_stabilised { rank.sqrt() } else { rank }
+}
+
+impl Settings {
+    /// The configured rank, if factors of `rank` cannot have been trained under this configuration.
+    pub fn other_rank(&self, rank: f64) -> Option<f64> {
+        self.rank.filter(|configured| *configured != rank && *configured > 0.0 && !self.pattern_ranks.contains(&rank))
+    }
+
+    /// The configured scale of factors of `rank`. A converter that fuses or resizes factors keeps their product, so
+    /// the configured rank still divides alpha.
+    pub fn scale(&self, rank: f64) -> Option<f64> {
+        Some(scale(self.alpha?, self.other_rank(rank).unwrap_or(rank), self.rank_stabilised))
+    }
+}
+
+impl PlainEntries {
+    /// Reads a header's metadata, or says why its alpha cannot be used.
+    pub fn read(metadata: &BTreeMap<String, String>) -> Result<Self, String> {
+        let number = |key: &str| {
+            let Some(text) = metadata.get(key) else { return Ok(None) };
+            let value = text.trim().parse::<f64>().ok().filter(|value| value.is_finite());
+            value.map(Some).ok_or(format!("its header's `{key}` is not a number, and was not applied"))
+        };
+        let alpha = match (number("alpha")?, number("lora_alpha")?) {
+            (Some(alpha), Some(other)) if alpha != other => {
+                return Err(format!(
+                    "its header has `alpha` {alpha} but `lora_alpha` {other}, and neither was applied"
+                ));
+            }
+            (alpha, other) => alpha.or(other),
+        };
+        let rank = ["lora_rank", "rank", "r"].iter().find_map(|key| number(key).ok()?).filter(|rank| *rank > 0.0);
+        Ok(Self { alpha, rank, rank_stabilised: header_switch(metadata, "use_rslora") == Some(true) })
+    }
+
+    pub fn scale(&self, rank: f64) -> Option<f64> {
+        Some(scale(self.alpha?, self.rank.unwrap_or(rank), self.rank_stabilised))
+    }
 }
 
 #[derive(Debug, Default)]
 struct Section {
     defaults: Settings,
     alphas: Vec<(Pattern, f64)>,
+    /// Whether those are in alphabetical order, as PEFT and diffusers save them.
+    sorted: bool,
     ranks: Vec<(Pattern, f64)>,
+    has_version: bool,
 }
 
 /// Matches a module path that ends with it, from the start or from a dot, as in PEFT.
@@ -63,26 +158,54 @@ impl Config {
         let mut budget = Budget { patterns: MAX_PATTERNS, expressions: MAX_EXPRESSIONS };
         for (key, field) in fields.0 {
             let (component, option) = match key.rsplit_once('.') {
-                Some((_, option)) => (Some(Name::parse(&key).component), option),
+                Some((_, option)) => {
+                    let Name { component, path, .. } = Name::parse(&key);
+                    (Some((component, path.strip_suffix(option).unwrap_or_default().to_owned())), option)
+                }
                 None => (None, key.as_str()),
             };
             let section = config.0.entry(component).or_default();
             let wrong = |kind: &str| format!("`{key}` must be {kind}");
+            let switch = |field: Field| field.switch().ok_or(wrong("true or false"));
             match (option, field) {
                 (_, Field::Other(Value::Null)) => {}
                 ("lora_alpha" | "alpha", field) => {
                     section.defaults.alpha = Some(field.number().ok_or(wrong("a number"))?)
                 }
                 ("r", field) => section.defaults.rank = Some(field.number().ok_or(wrong("a number"))?),
-                ("use_rslora", Field::Other(Value::Bool(on))) => section.defaults.rank_stabilised = on,
-                ("use_rslora", _) => return Err(wrong("true or false")),
-                ("alpha_pattern", Field::Numbers(table)) => section.alphas = budget.compile(table)?,
+                ("use_rslora", field) => section.defaults.rank_stabilised = switch(field)?,
+                ("use_dora", field) => section.defaults.dora = switch(field)?,
+                ("swiglu_gate_first", field) => section.defaults.gate_first = Some(switch(field)?),
+                ("coft", field) => section.defaults.oft.constrained = switch(field)?,
+                ("eps", field) => {
+                    section.defaults.oft.eps = field.number().filter(|eps| *eps > 0.0).ok_or(wrong("above 0"))?
+                }
+                ("use_cayley_neumann", field) => {
+                    section.defaults.oft.neumann = switch(field)?;
+                    section.defaults.oft.configured = true;
+                }
+                ("num_cayley_neumann_terms", field) => {
+                    let terms = field.number().filter(|terms| *terms <= MAX_NEUMANN_TERMS);
+                    section.defaults.oft.terms = terms.ok_or(wrong("a number up to 100"))? as usize;
+                }
+                ("peft_version", _) => section.has_version = true,
+                ("alpha_pattern", Field::Numbers(table)) => {
+                    section.sorted = table.0.is_sorted_by_key(|(pattern, _)| pattern);
+                    section.alphas = budget.compile(table)?;
+                }
                 ("rank_pattern", Field::Numbers(table)) => section.ranks = budget.compile(table)?,
                 ("alpha_pattern" | "rank_pattern", _) => return Err(wrong("a table of numbers")),
-                ("init_lora_weights", Field::Other(Value::String(method))) => {
-                    let changes_base =
-                        ["pissa", "olora", "corda", "lora_ga"].iter().any(|name| method.starts_with(name));
-                    section.defaults.changed_base = changes_base.then_some(method);
+                ("init_lora_weights", Field::Other(Value::String(method)))
+                    if CHANGES_THE_BASE.iter().any(|name| method.starts_with(name)) =>
+                {
+                    let warning = format!("it was trained on base weights changed by `{method}`; convert it with PEFT");
+                    section.defaults.unfollowed.push(warning);
+                }
+                (option, field) if UNFOLLOWED.contains(&option) && field.is_set() => {
+                    let warning = format!(
+                        "its configuration's `{option}` is not followed, so it may act otherwise than in training"
+                    );
+                    section.defaults.unfollowed.push(warning);
                 }
                 _ => {}
             }
@@ -91,13 +214,26 @@ impl Config {
     }
 
     pub fn settings(&self, name: &Name) -> Result<Settings, String> {
-        let Some(section) = self.0.get(&Some(name.component)).or(self.0.get(&None)) else {
+        let networks = || self.0.iter().filter(|(key, _)| key.as_ref().is_some_and(|key| key.0 == name.component));
+        let own = networks().rfind(|(key, _)| key.as_ref().is_some_and(|(_, start)| name.path.starts_with(start)));
+        let Some((_, section)) = own.or(self.0.get_key_value(&None)).or(networks().next()) else {
             return Ok(Settings::default());
         };
+        let (alphas, ranks) = (matches(&section.alphas, &name.path)?, matches(&section.ranks, &name.path)?);
+        let defaults = section.defaults.clone();
         Ok(Settings {
-            alpha: first_match(&section.alphas, &name.path)?.or(section.defaults.alpha),
-            rank: first_match(&section.ranks, &name.path)?.or(section.defaults.rank),
-            ..section.defaults.clone()
+            alpha: alphas.first().copied().or(defaults.alpha),
+            rank: ranks.first().copied().or(defaults.rank),
+            rival_alpha: alphas.iter().copied().find(|alpha| section.sorted && *alpha != alphas[0]),
+            // With one alpha for all, it does not matter if the keys were renamed and no longer match their pattern.
+            pattern_ranks: if section.alphas.is_empty() {
+                section.ranks.iter().map(|it| it.1).collect()
+            } else {
+                ranks
+            },
+            // PEFT began to record its version in 0.18.
+            oft: Oft { before_peft_0_18: defaults.oft.configured && !section.has_version, ..defaults.oft },
+            ..defaults
         })
     }
 }
@@ -108,22 +244,22 @@ pub fn split_alpha(metadata: &BTreeMap<String, String>) -> Option<f64> {
     metadata.get("ss_network_alpha")?.parse().ok().filter(|_| arguments["split_qkv"] == "True")
 }
 
-/// [`Settings::header_alpha`], from a header's metadata, or why its entries cannot be used.
-pub fn header_alpha(metadata: &BTreeMap<String, String>) -> Result<Option<f64>, String> {
-    let number = |key: &str| {
-        let Some(text) = metadata.get(key) else { return Ok(None) };
-        let alpha = text.trim().parse::<f64>().ok().filter(|alpha| alpha.is_finite());
-        alpha.map(Some).ok_or(format!("its header's `{key}` is not a number, and was not applied"))
-    };
-    match (number("alpha")?, number("lora_alpha")?) {
-        (Some(alpha), Some(other)) if alpha != other => {
-            Err(format!("its header has `alpha` {alpha} but `lora_alpha` {other}, and neither was applied"))
-        }
-        (alpha, other) => Ok(alpha.or(other)),
+fn parse_switch(text: &str) -> Option<bool> {
+    match text.trim().to_lowercase().as_str() {
+        "true" | "1" => Some(true),
+        "false" | "0" => Some(false),
+        _ => None,
     }
 }
 
-fn first_match(table: &[(Pattern, f64)], path: &str) -> Result<Option<f64>, String> {
+/// A plain entry of a header that is true or false.
+pub fn header_switch(metadata: &BTreeMap<String, String>, key: &str) -> Option<bool> {
+    parse_switch(metadata.get(key)?)
+}
+
+/// The values of the patterns that match `path`, in order.
+fn matches(table: &[(Pattern, f64)], path: &str) -> Result<Vec<f64>, String> {
+    let mut values = Vec::new();
     for (pattern, value) in table {
         let found = match pattern {
             Pattern::Expression(regex) => regex.is_match(path).map_err(|error| format!("`{regex}`: {error}"))?,
@@ -133,11 +269,9 @@ fn first_match(table: &[(Pattern, f64)], path: &str) -> Result<Option<f64>, Stri
                     && text.bytes().zip(tail).all(|(wanted, got)| wanted == b'.' || wanted == *got)
             }),
         };
-        if found {
-            return Ok(Some(*value));
-        }
+        values.extend(found.then_some(*value));
     }
-    Ok(None)
+    Ok(values)
 }
 
 /// How many more patterns, and how many that need compiling, a configuration may have.
@@ -181,6 +315,22 @@ impl Field {
         match self {
             Self::Other(value) => value.as_f64(),
             Self::Numbers(_) => None,
+        }
+    }
+
+    fn switch(&self) -> Option<bool> {
+        match self {
+            Self::Other(Value::String(text)) => parse_switch(text),
+            Self::Other(value) => parse_switch(&value.to_string()),
+            Self::Numbers(_) => None,
+        }
+    }
+
+    /// Whether it is anything but false or empty.
+    fn is_set(&self) -> bool {
+        match self {
+            Self::Other(value) => *value != false && value.as_array().is_none_or(|items| !items.is_empty()),
+            Self::Numbers(table) => !table.0.is_empty(),
         }
     }
 }

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::LazyLock;
 
+use fancy_regex::Regex;
 use serde_json::Value;
 
 use super::file::open;
@@ -58,7 +60,7 @@ pub fn describe(path: &Path) -> Result<Description> {
             [Role::Up, Role::HadaUp(1), Role::KronUp(2), Role::KronUp(1)].iter().find_map(|up| matrix(module, *up));
         up.inspect(|(_, rank)| *ranks.entry(*rank).or_default() += 1);
     }
-    let metadata = header.metadata();
+    let metadata = header.metadata;
     Ok(Description {
         made_for: Origin::new(&layers, &metadata).name().map(|name| printable(&name)),
         rank: ranks.into_iter().max_by_key(|(_, count)| *count).map(|(rank, _)| rank),
@@ -68,11 +70,7 @@ pub fn describe(path: &Path) -> Result<Description> {
 
 /// The words that the metadata states or, with none, the most frequent tag of each folder of training images.
 pub fn trigger_words(metadata: &BTreeMap<String, String>) -> Vec<String> {
-    let listed = |text: &String| match serde_json::from_str::<Vec<String>>(text) {
-        Ok(words) => words,
-        Err(_) => text.split([',', '\n']).map(str::to_owned).collect(),
-    };
-    let stated = tidied(STATED.iter().filter_map(|key| metadata.get(*key)).flat_map(listed));
+    let stated = tidied(STATED.iter().filter_map(|key| metadata.get(*key)).flat_map(|text| listed(text)));
     if !stated.is_empty() {
         return stated;
     }
@@ -85,6 +83,26 @@ pub fn trigger_words(metadata: &BTreeMap<String, String>) -> Vec<String> {
     };
     let folders = folders.iter().filter_map(Value::as_object).flat_map(|folders| folders.values());
     tidied(folders.filter_map(Value::as_object).flat_map(most_frequent))
+}
+
+/// The entries of a list as JSON or Python writes it, or as a person types it.
+fn listed(text: &str) -> Vec<String> {
+    static QUOTED: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r#"'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*""#).expect("a valid pattern"));
+    let text = text.trim_start_matches('\u{feff}').trim();
+    let quoted: Vec<_> = QUOTED.find_iter(text).flatten().map(|word| word.as_str()).collect();
+    let between = QUOTED.split(text).flatten().collect::<String>().replace("None", "").replace("null", "");
+    if !quoted.is_empty() && between.chars().all(|c| c.is_whitespace() || "[](){},".contains(c)) {
+        let unquoted = |word: &&str| {
+            serde_json::from_str(word)
+                .unwrap_or_else(|_| word[1..word.len() - 1].replace("\\'", "'").replace(r"\\", r"\"))
+        };
+        return quoted.iter().map(unquoted).collect();
+    }
+    // Brackets around one word stay, since `[trigger]` and `(word:1.2)` mean something in a prompt.
+    let inner = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
+    let list = inner.filter(|inner| inner.trim().is_empty() || inner.contains(',') && !inner.contains(['[', ']']));
+    list.unwrap_or(text).split([',', '\n', '\r', '，', '、']).map(str::to_owned).collect()
 }
 
 fn tidied(words: impl Iterator<Item = String>) -> Vec<String> {

@@ -6,7 +6,8 @@ use std::fs::File;
 use std::io::{Cursor, Read, Seek};
 use std::path::{Path, PathBuf};
 
-use super::config::{self, Config, Settings};
+use super::config::{self, Config, PlainEntries, Settings};
+use super::doubts::Doubts;
 use super::header::{self, Contents, Header, Module};
 use super::key::{Component, Name, Role};
 use super::layer::{Layer, ScaleSource};
@@ -16,6 +17,7 @@ use super::values::Source;
 use crate::Result;
 
 const CONFIG: &str = "adapter_config.json";
+const NEEDS_PEFTS_NAME: &str = "it counts only for weights named adapter_model, so rename them if it is theirs";
 
 /// A LoRA file's contents, not yet placed on any model.
 #[derive(Debug)]
@@ -32,6 +34,8 @@ pub struct Lora {
     pub attention: Vec<(String, Vec<u8>)>,
     /// Doubts about the file that do not stop it from loading.
     pub warnings: BTreeSet<String>,
+    /// [`Header::spare_bytes`].
+    pub spare_bytes: u64,
 }
 
 /// PEFT's configuration in the weights' folder.
@@ -39,9 +43,13 @@ pub struct Lora {
 pub enum Beside {
     #[default]
     Absent,
+    /// It is absent, though the weights have the name that PEFT gives them.
+    Lost,
     Json(Vec<u8>),
     /// It is there, and this is why it was not read.
     Unused(String),
+    /// It is there, and so are the weights that it belongs to.
+    Anothers,
 }
 
 pub(super) fn open(path: &Path, name: &str) -> Result<File> {
@@ -72,11 +80,13 @@ impl Beside {
         let weights = beside_its_config(weights);
         let path = weights.with_file_name(CONFIG);
         Ok(if path.symlink_metadata().is_err() {
-            Self::Absent
+            if has_pefts_name(&weights) { Self::Lost } else { Self::Absent }
         } else if !path.is_file() {
             Self::Unused("it is a dead link, or not a file".into())
+        } else if !has_pefts_name(&weights) && path.with_file_name("adapter_model.safetensors").is_file() {
+            Self::Anothers
         } else if !has_pefts_name(&weights) {
-            Self::Unused("it counts only for weights named adapter_model, so rename them if it is theirs".into())
+            Self::Unused(NEEDS_PEFTS_NAME.into())
         } else {
             let mut json = Vec::new();
             File::open(path)?.take(config::MAX_BYTES as u64 + 1).read_to_end(&mut json)?;
@@ -110,7 +120,7 @@ impl Lora {
         let refuse = |problem| refusal(name, problem);
         let header = Header::read(file).map_err(refuse)?;
         let Contents { modules, mut unread, repeated, attention } = header::contents(&header).map_err(refuse)?;
-        let (metadata, source) = (header.metadata(), Source { header: &header, file: RefCell::new(file) });
+        let (metadata, source) = (header.metadata.clone(), Source { header: &header, file: RefCell::new(file) });
         for (first, second) in repeated {
             if source.find(&first).map_err(refuse)? != source.find(&second).map_err(refuse)? {
                 let remedy = "Save each adapter in a file of its own.";
@@ -129,33 +139,37 @@ impl Lora {
             |problem| refuse(format!("its PEFT configuration is unusable: {problem}, in {place}. Save it again."));
         let config = json.map(Config::parse).transpose().map_err(bad_config)?.unwrap_or_default();
 
-        let (mut layers, mut warnings) = (Vec::new(), BTreeSet::new());
+        let (mut layers, mut doubts) = (Vec::new(), Doubts::default());
         let has_alpha = modules.iter().any(|module| module.keys.contains_key(&Role::Alpha));
-        let (split_alpha, header_alpha) = (config::split_alpha(&metadata), config::header_alpha(&metadata));
+        let plain = PlainEntries::read(&metadata);
+        let of_the_file = Settings {
+            split_alpha: config::split_alpha(&metadata),
+            gate_first: config::header_switch(&metadata, "swiglu_gate_first"),
+            header: plain.clone().unwrap_or_default(),
+            ..Settings::default()
+        };
         for module in modules {
             // PEFT matched its patterns against everything after its own prefix, wrappers included.
             let path = module.stem.split_once("base_model.model.").map_or(&*module.name.path, |(_, path)| path);
             let settings = config.settings(&Name { path: path.into(), ..module.name.clone() }).map_err(bad_config)?;
-            let header_alpha = header_alpha.clone().unwrap_or_default().filter(|_| !has_alpha);
-            let settings = Settings { split_alpha, header_alpha, ..settings };
+            let settings = Settings {
+                split_alpha: of_the_file.split_alpha,
+                gate_first: settings.gate_first.or(of_the_file.gate_first),
+                header: if has_alpha { PlainEntries::default() } else { of_the_file.header.clone() },
+                ..settings
+            };
             let layer = Layer::read(&module, &source, &settings).map_err(|problem| refuse(problem.0))?;
-            if layer.rank.zip(settings.rank).is_some_and(|(rank, configured)| rank as f64 != configured) {
-                warnings.insert("its configuration gives another rank than its factors have; theirs was used".into());
-            }
-            if let Some(method) = settings.changed_base {
-                warnings.insert(format!("it was trained on base weights changed by `{method}`; convert it with PEFT"));
-            }
+            doubts.check_layer(&layer, &settings);
             if layer.pieces.is_empty() {
                 unread.extend(module.keys.into_values());
             } else {
                 layers.push(layer);
             }
         }
-        if layers.iter().any(|layer| matches!(layer.scale, Some((_, ScaleSource::Assumed)))) {
-            warnings.extend(unused_config(&beside, place == CONFIG));
-            if !has_alpha {
-                warnings.extend(header_alpha.err().into_iter().chain(unused_network_alpha(&metadata)));
-            }
+        doubts.check_header(&layers, &metadata, &of_the_file);
+        if let Some(layer) = layers.iter().find(|layer| matches!(layer.scale, Some((_, ScaleSource::Assumed)))) {
+            doubts.add(unused_config(&beside, place == CONFIG, layer.name.convention == Some("PEFT")));
+            doubts.add(plain.err().filter(|_| !has_alpha));
         }
 
         let as_replacement = |key: &String| {
@@ -165,41 +179,34 @@ impl Lora {
         let loose = unread.iter().filter_map(as_replacement).collect();
         let choice = |key: &String| Ok((Name::parse(key.trim_end_matches(".config")).path, source.find(key)?.2));
         let attention = attention.iter().map(choice).collect::<std::result::Result<_, String>>().map_err(refuse)?;
-        Ok(Self { name: name.into(), metadata, layers, unread, loose, attention, warnings })
+        let (warnings, spare_bytes) = (doubts.into_warnings(), header.spare_bytes);
+        Ok(Self { name: name.into(), metadata, layers, unread, loose, attention, warnings, spare_bytes })
     }
 
     pub(super) fn denoiser_layers(&self) -> impl Iterator<Item = &Layer> {
         self.layers.iter().filter(|layer| layer.name.component == Component::Denoiser)
     }
 
-    /// What its layers show of their model, once `prefix` is taken off their paths.
-    pub(super) fn origin(&self, prefix: &str) -> Origin {
-        let layers = self.denoiser_layers().map(|layer| {
-            let shape = layer.pieces.iter().filter(|piece| !piece.bias).find_map(|piece| piece.module_shape());
-            (layer.name.path.strip_prefix(prefix).unwrap_or(&layer.name.path), shape)
-        });
-        Origin::new(&layers.collect::<Vec<_>>(), &self.metadata)
+    /// What its layers show of their model, under the names that `renamed` gives them.
+    pub(super) fn origin(&self, renamed: impl Fn(&Name) -> Name) -> Origin {
+        let shape = |layer: &Layer| layer.pieces.iter().filter(|piece| !piece.bias).find_map(|it| it.module_shape());
+        let named: Vec<_> = self.denoiser_layers().map(|layer| (renamed(&layer.name), shape(layer))).collect();
+        let layers: Vec<_> = named.iter().map(|(name, shape)| (name.path.as_str(), *shape)).collect();
+        Origin::new(&layers, &self.metadata)
     }
 
     /// The model that the file's layers point to, or else the one that its trainer named.
     pub fn made_for(&self) -> Option<String> {
-        self.origin("").name()
+        self.origin(Name::clone).name()
     }
 }
 
 /// What to say of the configuration beside a file whose scale had to be assumed.
-fn unused_config(beside: &Beside, was_read: bool) -> Option<String> {
+fn unused_config(beside: &Beside, was_read: bool, has_pefts_keys: bool) -> Option<String> {
     match beside {
         Beside::Unused(cause) => Some(format!("{CONFIG} beside it was not used: {cause}")),
+        Beside::Anothers => has_pefts_keys.then(|| format!("{CONFIG} beside it was not used: {NEEDS_PEFTS_NAME}")),
+        Beside::Lost => Some(format!("its scale is in {CONFIG}, which is missing. Download that into the same folder")),
         _ => was_read.then(|| format!("{CONFIG} beside it gives no `lora_alpha` for it. Download that file again")),
     }
-}
-
-/// Converters often fold alpha into the factors and keep the trainer's header, so this entry alone proves nothing.
-fn unused_network_alpha(metadata: &BTreeMap<String, String>) -> Option<String> {
-    let alpha: f64 = metadata.get("ss_network_alpha")?.parse().ok()?;
-    Some(format!(
-        "its header's `ss_network_alpha` of {alpha} was not applied, since the factors may already include it. \
-         If they do not, multiply the strength by {alpha} / rank"
-    ))
 }

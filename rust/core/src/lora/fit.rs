@@ -4,17 +4,20 @@ use std::collections::{BTreeSet, HashSet};
 
 use super::algebra::{Change, Magnitude, Patch};
 use super::copies::{self, Named};
+use super::depth::{self, BlockMap};
 use super::file::Lora;
 use super::key::{Component, Name};
 use super::layer::Layer;
 use super::message::{examples, refusal};
-use super::model::Model;
-use super::names::RENAMED_WITHOUT_A_MODEL;
+use super::model::{Model, Rows, Slot};
+use super::names::{Part, RENAMED_WITHOUT_A_MODEL};
 use super::place::{self, Misfit, Placer};
+use super::renaming::{self, Renaming};
 use crate::Result;
 
 /// With this many layers that fit, a single one of another shape is an oddity and not another size of model.
 const ENOUGH_FOR_ONE_ODD_LAYER: usize = 4;
+const CONNECT_CLIP: &str = "ComfyUI runs some of its layers in the text encoder. Connect `clip` to apply them";
 const ONE_NAMING: &str = "Save it with one set of names.";
 
 #[derive(Debug, Default)]
@@ -29,16 +32,20 @@ pub struct Fit {
     /// Text-encoder layers left out because there is no text encoder.
     pub without_text_encoder: usize,
     pub notes: BTreeSet<String>,
+    /// What may make the image differ from the one that the file was trained to give.
+    pub warnings: BTreeSet<String>,
     /// Why the file is not for this model.
     pub mismatch: Option<String>,
     /// Whether the file was applied in spite of something that would have been refused.
     forced: bool,
+    /// Whether layers that its trainer counts as the denoiser's are idle, since ComfyUI runs them in the CLIP.
+    needs_clip: bool,
 }
 
 impl Fit {
     /// Whether all of the file applies, its text-encoder layers aside if there is no text encoder.
     pub fn is_complete(&self) -> bool {
-        self.unmatched.is_empty() && self.misfits.is_empty() && !self.forced
+        self.unmatched.is_empty() && self.misfits.is_empty() && !self.forced && !self.needs_clip
     }
 }
 
@@ -49,6 +56,8 @@ struct Placing<'a> {
     patches: Vec<Named<'a>>,
     /// How many denoiser layers the model or its family has a name for.
     named: usize,
+    /// Whether any layer belongs in the denoiser.
+    for_denoiser: bool,
     /// The kinds of layer that fit somewhere: paths without their block's number.
     kinds_that_fit: HashSet<String>,
     /// The misfits that variants of the family are not known for: each one's index, and its kind if it is in a block.
@@ -71,13 +80,15 @@ fn replaces(change: &Change) -> bool {
 impl<'a> Placing<'a> {
     fn add(&mut self, layer: &'a Layer, name: &Name, model: &Model, file_replaces_values: bool) {
         let in_denoiser = name.component == Component::Denoiser;
-        let (slots, family) = (model.slots(&layer.stem, name), model.family());
+        // ComfyUI's map of whole keys would undo a renaming.
+        let stem = if *name == layer.name { &layer.stem } else { "" };
+        let (slots, family) = (model.slots(stem, name), model.family());
         let native = family.and_then(|family| family.layer(&name.path));
         self.named += usize::from(in_denoiser && (!slots.is_empty() || native.is_some()));
         let varies = family.zip(native).is_some_and(|(family, native)| family.varying.contains(&native.leaf));
         let kind = slots.first().and_then(|slot| kind_in_block(&slot.path));
 
-        let mut placer = Placer { model, layer, file_replaces_values, notes: &mut self.fit.notes };
+        let mut placer = Placer { model, layer, text: !in_denoiser, file_replaces_values, notes: &mut self.fit.notes };
         let placed: Vec<_> = layer.pieces.iter().map(|piece| placer.place(piece, &slots)).collect();
         let problem = placed.iter().find_map(|result| match result {
             Err(Misfit::Shape(problem)) => Some(problem),
@@ -94,6 +105,7 @@ impl<'a> Placing<'a> {
         }
         // A bias that was trained beside a weight of another shape is left out with it.
         if let Some(problem) = problem {
+            self.fit.warnings.extend(family.filter(|_| varies).map(|family| family.without_varying.into()));
             self.odd.extend((!varies).then_some((self.fit.misfits.len(), kind)));
             return self.fit.misfits.push(format!("`{}` {problem}", layer.stem));
         }
@@ -104,6 +116,21 @@ impl<'a> Placing<'a> {
             }
         }
         self.kinds_that_fit.extend(kind);
+        self.check_gate(layer, &slots[0], model);
+    }
+
+    /// A converter may or may not have exchanged the halves of a layer that it renamed.
+    fn check_gate(&mut self, layer: &Layer, slot: &Slot, model: &Model) {
+        if layer.gate_first == Some(false) && model.is_gated(&slot.path) && slot.rows == Rows::Part(Part::Whole) {
+            let warning = "its `swiglu_gate_first` is false, but its names are ComfyUI's, which have the gate first. \
+                The names were believed";
+            self.fit.warnings.insert(warning.into());
+        }
+    }
+
+    fn ask_for_clip(&mut self) {
+        self.fit.needs_clip = true;
+        self.fit.warnings.insert(CONNECT_CLIP.into());
     }
 
     /// Replaced values may only make sense as a set, such as a table and the projections that read it.
@@ -135,16 +162,26 @@ impl<'a> Placing<'a> {
 impl Lora {
     /// Places the file on a denoiser and, if there is one, its text encoders. With `anyway`, nothing is a mismatch.
     pub fn fit(&self, denoiser: &Model, text: Option<&Model>, anyway: bool) -> Result<Fit> {
-        let prefix = self.unknown_prefix(denoiser);
-        let mut placing = self.place(denoiser, text, prefix);
+        let renaming = Renaming::new(&self.denoiser_layers().collect::<Vec<_>>(), denoiser);
+        let origin = self.origin(|name| renaming.whole(name));
+        let lineages = denoiser.lineage.as_ref().and_then(|model| Some((origin.within(model.family)?, model)));
+        let blocks = lineages.and_then(|(file, model)| BlockMap::new(file, model));
+        let mut placing = self.place(denoiser, text, &renaming, blocks.as_ref());
+        placing.fit.notes.extend(renaming.notes());
+        match blocks {
+            Some(blocks) if blocks.is_certain() => _ = placing.fit.notes.insert(blocks.description()),
+            Some(blocks) => _ = placing.fit.warnings.insert(blocks.description()),
+            None => {
+                placing.fit.warnings.extend(lineages.into_iter().flat_map(|(file, model)| depth::warnings(file, model)))
+            }
+        }
         placing.keep_replacements_together();
         let matched = placing.patches.iter().map(|(stem, _)| stem).collect::<HashSet<_>>().len();
 
-        let lost = match self.denoiser_layers().next() {
-            Some(_) => placing.patches.iter().all(|(_, patch)| patch.text),
-            None => matched + placing.fit.without_text_encoder == 0,
+        let lost = match placing.for_denoiser {
+            true => placing.patches.iter().all(|(_, patch)| patch.text),
+            false => matched + placing.fit.without_text_encoder == 0,
         };
-        let origin = self.origin(prefix);
         let nothing = || lost.then(|| placing.fit.misfits.first().map_or("it matches no layer", |it| it).to_owned());
         let other_family = || origin.contradicts(denoiser.lineage.as_ref()?, placing.named).map(String::from);
         let mismatch = placing.other_size(matched).or_else(nothing).or_else(other_family).map(|cause| {
@@ -159,9 +196,9 @@ impl Lora {
         let Placing { mut fit, mut patches, .. } = placing;
         let copies = copies::remove(&mut patches);
         fit.forced = mismatch.is_some() || copies.different.is_some();
-        fit.notes.extend(mismatch.map(|mismatch| format!("only what fits was applied: it {mismatch}")));
+        fit.warnings.extend(mismatch.map(|mismatch| format!("only what fits was applied: it {mismatch}")));
         match copies.different {
-            Some(both) if anyway => _ = fit.notes.insert(format!("{both}; only the first was applied")),
+            Some(both) if anyway => _ = fit.warnings.insert(format!("{both}; only the first was applied")),
             Some(both) => return Err(refusal(&self.name, format!("{both}. {ONE_NAMING}"))),
             None if copies.same > 0 => {
                 _ = fit.notes.insert("it holds layers under two names; each applies once".into())
@@ -176,13 +213,16 @@ impl Lora {
         Ok(Fit { matched, ..fit })
     }
 
-    fn place(&self, denoiser: &Model, text: Option<&Model>, prefix: &str) -> Placing<'_> {
+    fn place(
+        &self,
+        denoiser: &Model,
+        text: Option<&Model>,
+        renaming: &Renaming,
+        blocks: Option<&BlockMap>,
+    ) -> Placing<'_> {
         let mut placing = Placing::default();
-        if !prefix.is_empty() {
-            placing.fit.notes.insert(format!("the prefix `{prefix}` was ignored"));
-        }
         let is_parameter = |layer: &&Layer| {
-            let name = without(&layer.name, prefix);
+            let name = renaming.whole(&layer.name);
             let in_family = denoiser.family().is_some_and(|family| family.layer(&name.path).is_some());
             name.component == Component::Denoiser && (in_family || !denoiser.slots("", &name).is_empty())
         };
@@ -192,12 +232,33 @@ impl Lora {
 
         let replaces_values = self.layers.iter().flat_map(|layer| &layer.pieces).any(|piece| replaces(&piece.change));
         for layer in loose.into_iter().chain(&self.layers) {
-            match (layer.name.component, text) {
-                (Component::Denoiser, _) => {
-                    placing.add(layer, &without(&layer.name, prefix), denoiser, replaces_values)
+            let name = renaming::in_comfyui(renaming.whole(&layer.name), denoiser, text);
+            placing.for_denoiser |= name.component == Component::Denoiser && !taken.contains(&layer.stem);
+            match (name.component, text) {
+                (Component::Denoiser, _) => match blocks.map_or(Some(name.clone()), |blocks| blocks.moved(name)) {
+                    Some(name) => placing.add(layer, &name, denoiser, replaces_values),
+                    None => {
+                        placing.named += 1;
+                        placing.fit.unmatched.push(layer.stem.clone());
+                    }
+                },
+                (_, Some(text)) => {
+                    placing.named += usize::from(layer.name.component == Component::Denoiser);
+                    placing.add(layer, &name, text, replaces_values)
                 }
-                (_, Some(text)) => placing.add(layer, &layer.name, text, replaces_values),
-                (_, None) => placing.fit.without_text_encoder += 1,
+                (_, None) => {
+                    placing.fit.without_text_encoder += 1;
+                    if layer.name.component == Component::Denoiser {
+                        placing.ask_for_clip();
+                    }
+                }
+            }
+        }
+        if let Some((word, inputs)) = denoiser.family().and_then(|family| family.run_by_text_encoder) {
+            let is_idle =
+                |key: &str| key.contains(word) && denoiser.parameter(key, false).is_some_and(|it| it.shape.1 == inputs);
+            if text.is_none() && placing.patches.iter().any(|(_, patch)| is_idle(&patch.key)) {
+                placing.ask_for_clip();
             }
         }
         placing
@@ -205,7 +266,7 @@ impl Lora {
 
     /// The patches for no model in particular, under the file's own names but for [`RENAMED_WITHOUT_A_MODEL`].
     pub fn patches(&self) -> Result<Vec<Patch>> {
-        let family = Some(RENAMED_WITHOUT_A_MODEL).filter(|family| self.origin("").may_be(family));
+        let family = Some(RENAMED_WITHOUT_A_MODEL).filter(|family| self.origin(Name::clone).may_be(family));
         let mut patches = Vec::new();
         for layer in &self.layers {
             for piece in &layer.pieces {
@@ -218,24 +279,4 @@ impl Lora {
             None => Ok(patches.into_iter().map(|(_, patch)| patch).collect()),
         }
     }
-
-    /// A prefix that we do not know, where every denoiser key has it and none matches with it.
-    fn unknown_prefix(&self, model: &Model) -> &str {
-        let layers: Vec<_> = self.denoiser_layers().collect();
-        let matches =
-            |prefix: &&str| layers.iter().any(|it| !model.slots(&it.stem, &without(&it.name, prefix)).is_empty());
-        let path = layers.first().map_or("", |layer| &layer.name.path);
-        let other_network =
-            |prefix: &str| ["control", "text", "vae", "refiner", "connector"].iter().any(|word| prefix.contains(word));
-        let prefixes = path.match_indices('.').map(|(dot, _)| &path[..=dot]).take_while(|prefix| {
-            !prefix.contains(|c: char| c.is_ascii_digit())
-                && !other_network(prefix)
-                && layers.iter().all(|layer| layer.name.path.starts_with(prefix))
-        });
-        std::iter::once("").chain(prefixes).find(matches).unwrap_or("")
-    }
-}
-
-fn without(name: &Name, prefix: &str) -> Name {
-    Name { path: name.path.strip_prefix(prefix).unwrap_or(&name.path).into(), ..name.clone() }
 }

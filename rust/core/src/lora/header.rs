@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{Read, Seek, SeekFrom};
 
-use safetensors::tensor::Metadata;
+use safetensors::tensor::TensorInfo;
 use safetensors::{SafeTensorError, SafeTensors};
+use serde_json::Value;
 
 use super::key::{Component, Key, Name, Role};
 
@@ -43,8 +44,19 @@ pub struct Contents {
 /// A safetensors header, and where in its file the data starts.
 #[derive(Debug)]
 pub struct Header {
-    pub tensors: Metadata,
+    pub tensors: BTreeMap<String, TensorInfo>,
+    pub metadata: BTreeMap<String, String>,
     pub data_start: u64,
+    /// How many bytes of the file belong to no tensor.
+    pub spare_bytes: u64,
+}
+
+#[derive(serde::Deserialize)]
+struct Json {
+    #[serde(rename = "__metadata__")]
+    metadata: Option<BTreeMap<String, Value>>,
+    #[serde(flatten)]
+    tensors: BTreeMap<String, TensorInfo>,
 }
 
 impl Header {
@@ -57,27 +69,31 @@ impl Header {
         let claimed = bytes.first_chunk().map_or(0, |start| u64::from_le_bytes(*start));
         let data_start = 8 + if claimed <= MAX_HEADER_BYTES { claimed } else { 0 };
         file.take(data_start.saturating_sub(GLANCE)).read_to_end(&mut bytes).map_err(unreadable)?;
-        // The library checks the header first, and only then that the data is all there.
-        let error = match SafeTensors::read_metadata(&bytes) {
-            Ok(_) | Err(SafeTensorError::MetadataIncompleteBuffer) => {
-                match serde_json::from_slice::<Metadata>(&bytes[8..data_start as usize]) {
-                    Ok(tensors) if length.checked_sub(data_start) == Some(tensors.data_len() as u64) => {
-                        return Ok(Self { tensors, data_start });
-                    }
-                    _ => SafeTensorError::MetadataIncompleteBuffer,
-                }
-            }
-            Err(error) => error,
-        };
-        Err(diagnose(&bytes, length, &error))
+        Self::parse(&bytes, data_start, length).ok_or_else(|| {
+            // The library checks the header first, and only then that the data is all there.
+            let error = SafeTensors::read_metadata(&bytes).err().unwrap_or(SafeTensorError::MetadataIncompleteBuffer);
+            diagnose(&bytes, length, &error)
+        })
     }
 
-    pub fn metadata(&self) -> BTreeMap<String, String> {
-        self.tensors.metadata().clone().into_iter().flatten().collect()
+    /// Takes any file that holds all of its tensors, as ComfyUI does under dynamic VRAM. The library also refuses
+    /// bytes between or after them, and metadata that is not text.
+    fn parse(bytes: &[u8], data_start: u64, length: u64) -> Option<Self> {
+        let Json { metadata, tensors } = serde_json::from_slice(bytes.get(8..data_start as usize)?).ok()?;
+        let data_bytes = length.checked_sub(data_start)?;
+        let mut spare_bytes = data_bytes;
+        for TensorInfo { dtype, shape, data_offsets: (start, end) } in tensors.values() {
+            let bits = shape.iter().try_fold(dtype.bitsize(), |bits, axis| bits.checked_mul(*axis))?;
+            let size = end.checked_sub(*start).filter(|size| *size == bits.div_ceil(8) && *end as u64 <= data_bytes)?;
+            spare_bytes = spare_bytes.checked_sub(size as u64)?;
+        }
+        let text = |value: Value| value.as_str().map_or_else(|| value.to_string(), String::from);
+        let metadata = metadata.into_iter().flatten().map(|(key, value)| (key, text(value))).collect();
+        Some(Self { tensors, metadata, data_start, spare_bytes })
     }
 
     pub fn shape(&self, key: &str) -> Option<&[usize]> {
-        self.tensors.info(key).map(|info| info.shape.as_slice())
+        self.tensors.get(key).map(|info| info.shape.as_slice())
     }
 }
 
@@ -116,8 +132,7 @@ fn diagnose(bytes: &[u8], length: u64, error: &SafeTensorError) -> String {
             format!("the file is truncated: it ends inside its header. {AGAIN}")
         }
         SafeTensorError::MetadataIncompleteBuffer => format!(
-            "the file is truncated or still being written: its tensors' offsets do not end where the file does, \
-             at {length} bytes. {AGAIN}"
+            "the file is truncated or still being written: it ends before its tensors do, at {length} bytes. {AGAIN}"
         ),
         SafeTensorError::InvalidOffset(_) | SafeTensorError::TensorInvalidInfo => {
             format!("its tensors' offsets are outside the file or disagree with their shapes ({error}). {AGAIN}")
@@ -128,19 +143,14 @@ fn diagnose(bytes: &[u8], length: u64, error: &SafeTensorError) -> String {
 
 /// Groups the header's keys by module.
 pub fn contents(header: &Header) -> Result<Contents, String> {
-    let mut keys = header.tensors.offset_keys();
+    let keys: Vec<_> = header.tensors.keys().cloned().collect();
     if keys.len() > MAX_TENSORS || keys.iter().any(|key| key.len() > MAX_KEY_BYTES) {
         return Err(format!("it is over the limit of {MAX_TENSORS} tensors, or of {MAX_KEY_BYTES} bytes in a name."));
     }
-    keys.sort();
     let mut by_module: BTreeMap<(Component, String), Vec<(Key, String)>> = BTreeMap::new();
     let mut contents = Contents::default();
     let (mut has_adapter, mut has_matrix) = (false, false);
     for key in keys {
-        // PEFT's OFT keeps its rotation in a module of its own, which would pass for a replaced weight.
-        if key.split('.').any(|part| part == "oft_R") {
-            return Err(unsupported(&key));
-        }
         if key.ends_with(".comfy_attention.config") {
             contents.attention.push(key);
         } else if let Some(parsed) = Key::parse(&key) {
@@ -156,7 +166,8 @@ pub fn contents(header: &Header) -> Result<Contents, String> {
     }
     // Without such a tensor (AdaLoRA's singular values, a factor's own scale) the layer would be silently wrong.
     let belongs = |key: &&String| {
-        key.rsplit_once('.').is_some_and(|(stem, _)| by_module.contains_key(&Name::parse(stem).identity()))
+        let stem = key.rsplit_once('.').map(|(stem, _)| stem.trim_end_matches(".oft_R"));
+        stem.is_some_and(|stem| by_module.contains_key(&Name::parse(stem).identity()))
     };
     if let Some(key) = contents.unread.iter().find(belongs) {
         return Err(unsupported(key));

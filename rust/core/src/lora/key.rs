@@ -33,7 +33,13 @@ pub enum Role {
     Set,
     SetBias,
     Reshape,
-    /// Part of an adapter whose maths is ComfyUI's (OFT, BOFT, GLoRA), with the suffix that ComfyUI expects.
+    /// OFT's rotations of outputs. kohya numbers one for each piece of a fused layer.
+    OftBlocks(u8),
+    OftRescale,
+    /// OFTv2's rotations of inputs, and OneTrainer's mark that they are scaled.
+    OftTriangles,
+    OftScaled,
+    /// Part of a GLoRA, whose maths is ComfyUI's, with the suffix that ComfyUI expects.
     Host(&'static str),
 }
 
@@ -59,6 +65,7 @@ pub struct Key {
 /// Dots and underscores stand for each other in these, as far as [`after_prefix`] allows.
 const PREFIXES: &[(&str, Component, Option<&str>)] = &[
     ("lora_unet_", Component::Denoiser, Some("kohya")),
+    ("oft_unet_", Component::Denoiser, Some("kohya")),
     ("lora_transformer_", Component::Denoiser, Some("OneTrainer")),
     ("lycoris_", Component::Denoiser, Some("LyCORIS")),
     ("diffusion_model.", Component::Denoiser, Some("ComfyUI")),
@@ -121,8 +128,9 @@ const MARKERS: &[(&str, Role)] = &[
     ("b_norm", Role::DiffBias),
     ("set_weight", Role::Set),
     ("reshape_weight", Role::Reshape),
-    ("oft_blocks", Role::Host("oft_blocks")),
-    ("rescale", Role::Host("rescale")),
+    ("oft_blocks", Role::OftBlocks(0)),
+    ("oft_R", Role::OftTriangles),
+    ("rescale", Role::OftRescale),
     ("a1", Role::Host("a1.weight")),
     ("a2", Role::Host("a2.weight")),
     ("b1", Role::Host("b1.weight")),
@@ -137,6 +145,12 @@ impl Key {
             // lightx2v's spelling of a difference on a module's table of modulation values.
             let stem = format!("{}.modulation", head.trim_end_matches(".modulation"));
             return Some(Self { stem, role: Role::Diff, bare: false });
+        }
+        if let Some(stem) = head.strip_suffix(".oft_R").filter(|_| last != "weight") {
+            return (last == "scaled_oft").then(|| Self { stem: stem.into(), role: Role::OftScaled, bare: false });
+        }
+        if let Some((stem, piece)) = head.strip_suffix(".oft_blocks").zip(last.parse().ok()) {
+            return Some(Self { stem: stem.into(), role: Role::OftBlocks(piece), bare: false });
         }
         let marked = if matches!(last, "weight" | "bias") { head } else { key };
         let found = split_marker(marked).or_else(|| split_marker(marked.rsplit_once('.')?.0));
@@ -217,6 +231,14 @@ impl Name {
         // CLIP's layers sit under `text_model` in some versions of transformers only.
         (self.component, flat.strip_prefix("text_model_").map(str::to_owned).unwrap_or(flat))
     }
+}
+
+/// What comes before the first number in a flattened path, that number, and the rest from its underscore on.
+pub fn split_at_number(flat: &str) -> Option<(&str, usize, &str)> {
+    flat.match_indices('_').find_map(|(at, _)| {
+        let word = flat[at + 1..].split('_').next()?;
+        Some((&flat[..at], word.parse().ok()?, &flat[at + 1 + word.len()..]))
+    })
 }
 
 /// `path` joined by underscores: the one form that every naming can be brought to. Some trainers leave one at the end.

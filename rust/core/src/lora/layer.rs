@@ -2,12 +2,12 @@
 
 use candle_core::{DType, Tensor};
 
-use super::algebra::{Change, Delta, LowRank, Magnitude};
+use super::algebra::{Change, Delta, Extent, LowRank, Magnitude};
 use super::config::Settings;
 use super::header::{Module, as_matrix};
 use super::key::{Name, Role};
-use super::names;
 use super::values::Source;
+use super::{names, oft};
 
 /// The most values that one patched parameter may have. Small factors can describe a huge product.
 const MAX_VALUES: usize = 1 << 30;
@@ -26,6 +26,8 @@ pub struct Layer {
     pub reshapes: bool,
     /// Whether its keys keep `default`, the name that PEFT gives an adapter, as DiffSynth's do.
     pub named_default: bool,
+    /// [`Settings::gate_first`].
+    pub gate_first: Option<bool>,
     /// In the order in which they apply.
     pub pieces: Vec<Piece>,
 }
@@ -90,7 +92,8 @@ impl Layer {
         let (stem, name) = (module.stem.clone(), module.name.clone());
         let reshapes = module.keys.contains_key(&Role::Reshape);
         let named_default = module.keys.values().any(|key| key.ends_with(".default.weight"));
-        let mut layer = Self { stem, name, rank: None, scale: None, reshapes, named_default, pieces: Vec::new() };
+        let (gate_first, pieces) = (settings.gate_first, Vec::new());
+        let mut layer = Self { stem, name, rank: None, scale: None, reshapes, named_default, gate_first, pieces };
         let whole = |bias, change| Piece { bias, within: None, change };
         let dense = |values, scale| Change::Add { delta: Delta::Dense(values), scale, magnitude: None };
 
@@ -98,7 +101,9 @@ impl Layer {
             layer.pieces.extend(reader.matrix(role)?.map(|values| whole(bias, Change::Set(values))));
         }
         let mut scale = 1.0;
-        if let Some(change) = reader.host_adapter()? {
+        if let Some(pieces) = reader.rotations()? {
+            layer.pieces.extend(pieces);
+        } else if let Some(change) = reader.glora()? {
             layer.pieces.push(whole(false, change));
         } else if let Some((delta, rank)) = reader.delta()? {
             let split = reader.split_rank(&delta)?;
@@ -143,8 +148,43 @@ impl Reader<'_, '_> {
         Problem(format!("factors' shapes disagree: {}. Export the LoRA again.", shapes.join(", ")))
     }
 
-    fn host_adapter(&self) -> Result<Option<Change>> {
-        if !self.has(Role::Host("oft_blocks")) && !self.has(Role::Host("a1.weight")) {
+    /// An OFT of any kind: one piece, or one for each part of a fused layer.
+    fn rotations(&self) -> Result<Option<Vec<Piece>>> {
+        let count = self.module.keys.keys().filter(|role| matches!(role, Role::OftBlocks(_))).count();
+        let triangles = self.tensor(Role::OftTriangles)?;
+        if count == 0 && triangles.is_none() {
+            return Ok(None);
+        }
+        if self.has(Role::Magnitude) || self.delta()?.is_some() || count > 0 && triangles.is_some() {
+            return Err(self.two_kinds());
+        }
+        let piece = |within, change: Option<Change>| -> Result<Piece> {
+            Ok(Piece { bias: false, within, change: change.ok_or_else(|| self.disagree())? })
+        };
+        if let Some(triangles) = triangles {
+            let by_peft = self.settings.oft.configured || self.module.name.convention == Some("PEFT");
+            let change = oft::of_inputs(&triangles, self.has(Role::OftScaled), &self.settings.oft, by_peft)?;
+            return Ok(Some(vec![piece(None, change)?]));
+        }
+        let alpha = self.module.keys.get(&Role::Alpha).map(|key| self.alpha(key)).transpose()?.unwrap_or(0.0);
+        let blocks = |index| self.tensor(Role::OftBlocks(index as u8))?.ok_or_else(|| self.incomplete());
+        let blocks = (0..count).map(blocks).collect::<Result<Vec<_>>>()?;
+        let rows = |blocks: &Tensor| blocks.dims().iter().rev().skip(1).take(2).product::<usize>();
+        let (all, mut first, mut pieces) = (blocks.iter().map(rows).sum(), 0, Vec::new());
+        for blocks in blocks {
+            let within = (count > 1).then_some((first, all));
+            first += rows(&blocks);
+            pieces.push(piece(within, oft::of_outputs(blocks, alpha, self.tensor(Role::OftRescale)?)?)?);
+        }
+        Ok(Some(pieces))
+    }
+
+    fn two_kinds(&self) -> Problem {
+        Problem(format!("`{}` has two kinds of adapter. Save each in a file of its own.", self.module.stem))
+    }
+
+    fn glora(&self) -> Result<Option<Change>> {
+        if !self.has(Role::Host("a1.weight")) {
             return Ok(None);
         }
         let mut tensors = Vec::new();
@@ -158,27 +198,20 @@ impl Reader<'_, '_> {
                 _ => {}
             }
         }
-        let (rows, columns) = self.host_shape()?;
-        Ok(Some(Change::Host { tensors, rows, columns }))
+        let (rows, columns) = self.glora_shape()?;
+        Ok(Some(Change::Host { tensors, rows: Extent::Exactly(rows), columns: Extent::Exactly(columns) }))
     }
 
-    /// The shape of the layer that an OFT, BOFT or GLoRA adapter is for.
-    fn host_shape(&self) -> Result<(usize, Option<usize>)> {
+    /// The shape of the layer that a GLoRA is for.
+    fn glora_shape(&self) -> Result<(usize, usize)> {
         let shape = |suffix| self.source.header.shape(self.module.keys.get(&Role::Host(suffix))?);
-        match shape("oft_blocks") {
-            Some(&[blocks, size, other] | &[_, blocks, size, other]) if size == other => {
-                return Ok((blocks * size, None));
-            }
-            Some(_) => return Err(self.disagree()),
-            None => {}
-        }
         let matrix = |suffix| shape(suffix).map(as_matrix).ok_or_else(|| self.incomplete());
         let (a1, a2, b1, b2) = (matrix("a1.weight")?, matrix("a2.weight")?, matrix("b1.weight")?, matrix("b2.weight")?);
         // LyCORIS has saved GLoRA's pairs in both orders. On a square layer, only the rank being smaller tells which.
         if [a2.1, b1.0, b2.1] == [a1.0; 3] && a1.1 == a2.0 && a1.0 <= a1.1 {
-            Ok((b2.0, Some(b1.1)))
+            Ok((b2.0, b1.1))
         } else if [a2.0, b1.1, b2.0] == [a1.1; 3] && a1.0 == a2.1 {
-            Ok((b1.0, Some(b2.1)))
+            Ok((b1.0, b2.1))
         } else {
             Err(self.disagree())
         }
@@ -218,8 +251,7 @@ impl Reader<'_, '_> {
         let mut found = [lora, self.hadamard()?, self.kronecker()?].into_iter().flatten();
         let first = found.next();
         if found.next().is_some() {
-            let stem = &self.module.stem;
-            return Err(Problem(format!("`{stem}` has two kinds of adapter. Save each in a file of its own.")));
+            return Err(self.two_kinds());
         }
         first.as_ref().map_or(Ok(()), |(delta, _)| self.check_size(delta, MAX_VALUES))?;
         Ok(first)
@@ -311,11 +343,11 @@ impl Reader<'_, '_> {
             // A converter that wrote another alpha than the configuration's has already allowed for rsLoRA.
             (Some(alpha), Some(other)) if alpha as f32 != other as f32 => (alpha / rank, ScaleSource::Tensor),
             (Some(alpha), _) => (alpha / divisor, ScaleSource::Tensor),
-            (None, Some(alpha)) => (alpha / divisor, ScaleSource::Config),
-            (None, None) => match self.settings.header_alpha {
-                Some(alpha) => (alpha / rank, ScaleSource::Header),
-                None => (1.0, ScaleSource::Assumed),
-            },
+            (None, _) => {
+                let configured = self.settings.scale(rank).map(|scale| (scale, ScaleSource::Config));
+                let in_header = self.settings.header.scale(rank).map(|scale| (scale, ScaleSource::Header));
+                configured.or(in_header).unwrap_or((1.0, ScaleSource::Assumed))
+            }
         }))
     }
 

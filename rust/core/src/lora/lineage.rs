@@ -17,7 +17,7 @@ pub struct Lineage {
     width: Option<usize>,
     sign: Sign,
     /// The length of each of the family's lists of blocks.
-    depths: Vec<usize>,
+    pub depths: Vec<usize>,
     image_inputs: Option<usize>,
 }
 
@@ -56,13 +56,21 @@ impl Lineage {
         (evidence >= Evidence::Shape || width_is_shared).then_some(generation)
     }
 
+    /// The published models of this width and generation.
+    fn relatives(&self) -> impl Iterator<Item = &'static Published> {
+        self.family.published.iter().filter(|model| {
+            self.width == Some(model.width) && self.generation().is_none_or(|own| model.generation == Some(own))
+        })
+    }
+
     /// The published models that have all of these layers.
     fn published(&self) -> impl Iterator<Item = &'static Published> {
-        self.family.published.iter().filter(|model| {
-            self.width == Some(model.width)
-                && self.generation().is_none_or(|own| model.generation == Some(own))
-                && self.depths.iter().zip(model.depths).all(|(own, all)| own <= all)
-        })
+        self.relatives().filter(|model| self.depths.iter().zip(model.depths).all(|(own, all)| own <= all))
+    }
+
+    /// Whether a published model of this width and generation has `depth` blocks in its list number `list`.
+    pub fn has_relative_of_depth(&self, list: usize, depth: usize) -> bool {
+        self.relatives().any(|model| model.depths.get(list) == Some(&depth))
     }
 
     fn published_name(&self) -> Option<String> {
@@ -138,6 +146,11 @@ impl Origin {
         }
     }
 
+    /// What the layers show of their model, if it is of `family`.
+    pub fn within(&self, family: &Family) -> Option<&Lineage> {
+        self.lineages.iter().find(|lineage| lineage.family.name == family.name)
+    }
+
     pub fn may_be(&self, family: &Family) -> bool {
         self.likeliest().iter().any(|lineage| lineage.family.name == family.name)
     }
@@ -154,7 +167,7 @@ impl Origin {
 
     /// Why the file is not for `model` or a variant of it, shapes aside. `placed` of its layers have a name there.
     pub fn contradicts(&self, model: &Lineage, placed: usize) -> Option<&'static str> {
-        let own = self.lineages.iter().find(|lineage| lineage.family.name == model.family.name)?;
+        let own = self.within(model.family)?;
         let likeliest = self.likeliest();
         // Either another family knows more of the layers, or as many and the metadata names it.
         let outnumbered = likeliest.iter().any(|it| it.known > placed || it.known == own.known && own.known > 0);

@@ -22,6 +22,11 @@ pub fn refusal(name: &str, problem: impl AsRef<str>) -> Error {
     Error::File { path: printable(name), problem: printable(problem.as_ref()) }
 }
 
+/// `value` to four figures.
+pub fn short(value: f64) -> f64 {
+    format!("{value:.3e}").parse().unwrap_or(value)
+}
+
 pub fn layers(count: usize) -> String {
     format!("{count} layer{}", if count == 1 { "" } else { "s" })
 }

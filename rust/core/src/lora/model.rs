@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::header::as_matrix;
 use super::key::{Component, Name, flatten};
 use super::lineage::Lineage;
-use super::names::{self, Family, Layer, Part};
+use super::names::{self, Family, Layer, Part, Projection, Reading};
 
 /// Where a name leads.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -79,6 +79,11 @@ impl Model {
         self.lineage.as_ref().map(|lineage| lineage.family)
     }
 
+    /// Whether the layer at `path` is its family's [`Family::gated`].
+    pub fn is_gated(&self, path: &str) -> bool {
+        self.family().and_then(|family| family.gated).is_some_and(|leaf| path.ends_with(leaf))
+    }
+
     pub fn name(&self) -> String {
         self.lineage.as_ref().and_then(Lineage::name).unwrap_or_else(|| self.label.clone())
     }
@@ -89,7 +94,45 @@ impl Model {
             paths.into_iter().map(|path| self.slot("", &Name { path, ..name.clone() })).collect()
         };
         let one = self.slot(stem, name).map(|slot| vec![slot]);
-        one.or_else(|| names::parts_of(&name.path).into_iter().find_map(parts)).unwrap_or_default()
+        let fused = || names::readings(&name.path).iter().find_map(|it| self.in_fused_attention(it, name));
+        one.or_else(|| names::parts_of(&name.path).into_iter().find_map(parts))
+            .or_else(|| fused().map(|slot| vec![slot]))
+            .unwrap_or_default()
+    }
+
+    /// The place of a projection in an attention that fuses them: all of the query, then the key, then the value.
+    fn in_fused_attention(&self, reading: &Reading, name: &Name) -> Option<Slot> {
+        let find = |paths: &[String]| {
+            let slots = paths.iter().filter_map(|path| self.slot("", &Name { path: path.clone(), ..name.clone() }));
+            let mut whole = slots.filter(|slot| slot.rows == Rows::Part(Part::Whole));
+            whole.find_map(|slot| Some((self.parameter(&slot.path, false)?.shape, slot)))
+        };
+        let (qkv, kv, output) = (find(&reading.qkv), find(&reading.kv), find(&reading.output));
+        match (reading.projection, qkv, kv) {
+            (Projection::Qkv, qkv, _) => Some(qkv?.1),
+            (Projection::Output, None, None) | (Projection::Part(0), None, _) => None,
+            (Projection::Output, ..) => Some(output?.1),
+            (Projection::Part(index), Some(((rows, _), slot)), _) => {
+                // The key and value may have fewer heads than the query, which is as wide as the output's input.
+                let query = output.map_or(rows / 3, |((_, inputs), _)| inputs);
+                let key = rows.checked_sub(query)? / 2;
+                let (first, count) = if index == 0 { (0, query) } else { (query + (index - 1) * key, key) };
+                Some(Slot { rows: Rows::Range(first, count), ..slot })
+            }
+            (Projection::Part(index), None, kv) => {
+                kv.map(|((rows, _), slot)| Slot { rows: Rows::Range((index - 1) * (rows / 2), rows / 2), ..slot })
+            }
+        }
+    }
+
+    /// The flattened names of the denoiser's layers and lists of blocks, in every naming that is known.
+    pub(super) fn denoiser_names(&self) -> impl Iterator<Item = String> {
+        let aliases = self.identities.keys().filter(|(component, _)| *component == Component::Denoiser);
+        let in_table = self.family().into_iter().flat_map(|family| {
+            let outer = family.outer.iter().flat_map(|(_, others)| others.iter().map(|(name, _)| name));
+            family.blocks.iter().flat_map(|blocks| blocks.names).chain(outer).map(|name| flatten(name))
+        });
+        self.modules.keys().chain(aliases.map(|(_, flat)| flat)).cloned().chain(in_table)
     }
 
     fn slot(&self, stem: &str, name: &Name) -> Option<Slot> {

@@ -25,6 +25,8 @@ type Result<T> = std::result::Result<T, Misfit>;
 pub struct Placer<'a> {
     pub model: &'a Model,
     pub layer: &'a Layer,
+    /// Whether the model is a text encoder.
+    pub text: bool,
     /// Control LoRAs carry their model's norms. An ordinary LoRA of a wider variant does not, and must not widen.
     pub file_replaces_values: bool,
     pub notes: &'a mut BTreeSet<String>,
@@ -54,7 +56,7 @@ impl Placer<'_> {
         let shapes = slots.iter().map(|slot| self.target(piece, slot).map(|(_, _, shape)| shape));
         let shapes = shapes.collect::<Result<Vec<_>>>()?;
         let fused = (shapes.iter().map(|(rows, _)| rows).sum(), shapes.first().ok_or(Misfit::Absent)?.1);
-        let own = own_shape(piece, fused.1);
+        let own = own_shape(piece, fused);
         if own != fused {
             return Err(other_shape(own, fused));
         }
@@ -84,7 +86,7 @@ impl Placer<'_> {
         };
         match range {
             Some((first, count)) if first + count > all_rows => {
-                Err(other_shape(own_shape(piece, columns), parameter.shape))
+                Err(other_shape(own_shape(piece, (count, columns)), parameter.shape))
             }
             Some((first, count)) => Ok((parameter, Some(first), (count, columns))),
             None => Ok((parameter, None, (all_rows, columns))),
@@ -93,8 +95,8 @@ impl Placer<'_> {
 
     fn place_on(&mut self, piece: &Piece, slot: &Slot) -> Result<Patch> {
         let (Parameter { key, kernel, .. }, first, (rows, columns)) = self.target(piece, slot)?;
-        let own = own_shape(piece, columns);
-        let text = self.layer.name.component != Component::Denoiser;
+        let own = own_shape(piece, (rows, columns));
+        let text = self.text;
         // Trainers save a table of values flat or with an axis of one, as their own model has it.
         let flat = [own.0, own.1, rows, columns].contains(&1) && first.is_none();
         if let Some(change) = piece.change.reshaped((rows, columns)).filter(|_| flat && own != (rows, columns)) {
@@ -158,7 +160,10 @@ impl Placer<'_> {
             self.model.family().and_then(|family| family.head_by_head).filter(|(leaf, _)| {
                 self.layer.named_default && flatten(&self.layer.name.path).ends_with(&flatten(leaf))
             });
-        let Some((leaf, size)) = by_head else { return Ok(oriented(piece, slot.rows)?) };
+        let Some((leaf, size)) = by_head else {
+            let as_it_is = self.layer.gate_first == Some(true) && self.model.is_gated(&slot.path);
+            return Ok(if as_it_is { piece.change.clone() } else { oriented(piece, slot.rows)? });
+        };
         if piece.within.is_some() || !rows.is_multiple_of(3 * size) {
             return Err(Misfit::Shape(format!("has DiffSynth's keys, but not whole heads of {size} rows")));
         }
@@ -174,7 +179,7 @@ pub fn without_a_model(layer: &Layer, piece: &Piece, family: Option<&Family>) ->
     let text = layer.name.component != Component::Denoiser;
     let native = family.filter(|_| !text).and_then(|family| family.layer(&layer.name.path));
     let slot = native.as_ref().map_or(Slot::whole(if text { &layer.stem } else { &layer.name.path }), Slot::of);
-    let (rows, columns) = own_shape(piece, 0);
+    let (rows, columns) = own_shape(piece, (0, 0));
     let part = native.map_or(Part::Whole, |layer| layer.part);
     // A bias does not show the layer's inputs, but its length does.
     let inputs = match part {
@@ -187,10 +192,12 @@ pub fn without_a_model(layer: &Layer, piece: &Piece, family: Option<&Family>) ->
     Ok(Patch { key, text, rows: covered(piece, first, rows), widens: false, change: oriented(piece, slot.rows)? })
 }
 
-/// The shape of the module that `piece` is for. An adapter that fits any number of columns is given `columns`.
-fn own_shape(piece: &Piece, columns: usize) -> (usize, usize) {
+/// The shape of the module that `piece` is for. An adapter that fits many shapes is given that of `target`.
+fn own_shape(piece: &Piece, target: (usize, usize)) -> (usize, usize) {
     match piece.change {
-        Change::Host { rows, columns: own, .. } => (rows, own.unwrap_or(columns)),
+        Change::Host { rows, columns, .. } => {
+            (piece.within.map_or(rows.on(target.0), |(_, all)| all), columns.on(target.1))
+        }
         _ => piece.module_shape().unwrap_or_default(),
     }
 }
@@ -198,11 +205,14 @@ fn own_shape(piece: &Piece, columns: usize) -> (usize, usize) {
 /// The rows that `piece` covers, where its module is `count` rows of a parameter, from `first` on.
 fn covered(piece: &Piece, first: Option<usize>, count: usize) -> Option<(usize, usize)> {
     let first = piece.within.map(|(within, _)| within + first.unwrap_or(0)).or(first)?;
-    Some((first, piece.change.shape().map_or(count, |(rows, _)| rows)))
+    Some(match piece.change {
+        Change::Host { rows, .. } => (first, rows.on(count)),
+        _ => (first, piece.change.shape()?.0),
+    })
 }
 
 fn oriented(piece: &Piece, rows: Rows) -> candle_core::Result<Change> {
-    let count = own_shape(piece, 0).0;
+    let count = own_shape(piece, (0, 0)).0;
     match rows {
         Rows::Part(Part::Swapped) => piece.change.picked((count / 2..count).chain(0..count / 2)),
         _ => Ok(piece.change.clone()),

@@ -5,10 +5,9 @@ use std::collections::BTreeSet;
 use super::file::Lora;
 use super::fit::Fit;
 use super::layer::ScaleSource;
-use super::message::{examples, layers, printable};
+use super::message::{examples, layers, printable, short};
 
 fn span(values: impl Iterator<Item = f64> + Clone) -> Option<String> {
-    let short = |value: f64| format!("{value:.3e}").parse().unwrap_or(value);
     let (low, high): (f64, f64) = (short(values.clone().reduce(f64::min)?), short(values.reduce(f64::max)?));
     Some(if low == high { format!("{low}") } else { format!("{low} to {high}") })
 }
@@ -69,6 +68,17 @@ impl Lora {
         if fit.without_text_encoder > 0 {
             lines.push(format!("text encoder: {} left out, since no CLIP is given", layers(fit.without_text_encoder)));
         }
-        lines.iter().chain(&fit.notes).chain(&self.warnings).map(|line| printable(line)).collect()
+        if self.spare_bytes > 0 {
+            lines.push(format!("{} bytes of the file belong to no tensor, and were ignored", self.spare_bytes));
+        }
+        lines.iter().chain(&fit.notes).chain(&fit.warnings).chain(&self.warnings).map(|line| printable(line)).collect()
+    }
+
+    /// What a user must see without asking for the report: each way in which the file may not act as it was trained to.
+    pub fn warnings_on(&self, fit: &Fit) -> Vec<String> {
+        let lost = [fit.unmatched.as_slice(), &fit.misfits].concat();
+        let part = (!lost.is_empty())
+            .then(|| format!("it applies only in part, with {} left out: {}", layers(lost.len()), examples(&lost)));
+        part.iter().chain(&fit.warnings).chain(&self.warnings).map(|line| printable(line)).collect()
     }
 }

@@ -64,6 +64,8 @@ const KINDS: &[&[&str]] = &[
     &["lokr_w1", "lokr_w2_a", "lokr_w2_b", "lokr_t2"],
     &["diff", "diff_b", "set_weight", "reshape_weight"],
     &["oft_blocks", "alpha"],
+    &["oft_blocks.0", "oft_blocks.1", "rescale"],
+    &["oft_R.weight", "oft_R.scaled_oft"],
 ];
 
 #[test]

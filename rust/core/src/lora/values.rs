@@ -89,7 +89,7 @@ impl Source<'_> {
 
     /// The type, shape and bytes of `key`.
     pub fn find(&self, key: &str) -> Result<(Dtype, &[usize], Vec<u8>), String> {
-        let info = self.header.tensors.info(key).filter(|info| info.data_offsets.0 < info.data_offsets.1);
+        let info = self.header.tensors.get(key).filter(|info| info.data_offsets.0 < info.data_offsets.1);
         let info = info.ok_or_else(|| format!("`{key}` is empty. Export the LoRA again, from gathered weights."))?;
         let (start, end) = info.data_offsets;
         let (mut file, mut bytes) = (self.file.borrow_mut(), Vec::new());

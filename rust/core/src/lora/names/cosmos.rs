@@ -1,5 +1,6 @@
 //! Anima and Cosmos Predict 2, as ComfyUI and diffusers name them.
 
+use super::super::key::Component;
 use super::table::Part::Whole;
 use super::table::{Blocks, Family, Table, published};
 
@@ -10,6 +11,12 @@ pub static FAMILY: Family = Family {
     outer: OUTER,
     published: &[published("Anima or Cosmos Predict 2 2B", 2048, &[28])],
     in_metadata: &[("anima", None), ("cosmos", None)],
+    // Anima 2.9B has 40 blocks, by its makers' manifest. Anima 3.8B has 52, by its users' comparison of the weights.
+    deepened: Some((
+        28,
+        &[&[2, 5, 8, 11, 14, 17, 21, 24, 27, 30, 33, 36], &[3, 7, 11, 15, 19, 23, 27, 31, 35, 39, 43, 47]],
+    )),
+    moved: &[("text_conditioner", Component::Denoiser, "llm_adapter")],
     ..Family::PLAIN
 };
 

@@ -1,5 +1,6 @@
 //! LTX-2 and LTX-Video, as ComfyUI and diffusers name them.
 
+use super::super::key::Component::Text;
 use super::table::Part::Whole;
 use super::table::{Blocks, Family, Table, published};
 
@@ -27,6 +28,15 @@ pub static FAMILY: Family = Family {
     outer: OUTER,
     published: &[published("LTX-2", 4096, &[48]), published("LTX-Video 2B", 2048, &[28])],
     in_metadata: &[("ltx", None)],
+    moved: &[
+        ("text_embedding_projection.aggregate_embed", Text(0), "text_embedding_projection"),
+        ("text_embedding_projection", Text(0), "text_embedding_projection"),
+        ("connectors.text_proj_in", Text(0), "text_embedding_projection"),
+        ("connectors.video_text_proj_in", Text(0), "text_embedding_projection.video_aggregate_embed"),
+        ("connectors.audio_text_proj_in", Text(0), "text_embedding_projection.audio_aggregate_embed"),
+    ],
+    // LTX-2.0's. Later versions have other widths, and run them in the denoiser.
+    run_by_text_encoder: Some(("embeddings_connector", 3840)),
     ..Family::PLAIN
 };
 

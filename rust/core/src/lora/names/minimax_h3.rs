@@ -14,7 +14,11 @@ pub static FAMILY: Family = Family {
     published: &[published("MiniMax H3", 5376, &[50])],
     in_metadata: &[("minimaxh3", None)],
     // A pruned model reads a narrow table in place of the time embedding.
-    varying: &["adaln_proj.linear"],
+    varying: &["adaln_proj.linear", "final_layer.adaln_proj.linear"],
+    without_varying: "its timestep modulation is lost: the whole and the pruned H3 encode time differently, and the \
+        pruned one keeps no way to convert. A turbo LoRA may then follow the prompt less well. Load the H3 that the \
+        LoRA was made for, or a version of it made for this H3",
+    gated: Some("mlp.fc1"),
     head_by_head: Some(("attn.qkv_proj", 128)),
     // Parallel decoding distillation (PDD) trains a head for each interval of the schedule.
     stacked_heads: &["final_layer.video_out", "final_layer.audio_out"],

@@ -2,6 +2,7 @@
 //!
 //! A model of a family that is not here takes its own names, with any prefix and separator, and those ComfyUI knows.
 
+mod attention;
 mod cosmos;
 mod flux;
 mod krea2;
@@ -13,7 +14,8 @@ mod table;
 mod wan;
 mod z_image;
 
-pub use table::{Evidence, Family, Layer, Part, Published, Sign};
+pub use attention::{Projection, Reading, readings};
+pub use table::{Blocks, Evidence, Family, Layer, Part, Published, Sign};
 
 use super::key::flatten;
 

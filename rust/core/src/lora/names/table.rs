@@ -1,6 +1,6 @@
 //! The form of a family's table of names, and looking a name up in it.
 
-use super::super::key::flatten;
+use super::super::key::{Component, flatten};
 
 /// The rows of a native layer that another naming treats as a layer of its own.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -99,6 +99,16 @@ pub struct Family {
     pub generation: fn(&Layer, (usize, usize)) -> Sign,
     /// Layers of a block whose shape differs between variants of one model.
     pub varying: &'static [&'static str],
+    /// What a user loses when those are left out, and the remedy.
+    pub without_varying: &'static str,
+    /// The depth of a model that was deepened, and for each deepening, the numbers that its new blocks have.
+    pub deepened: Option<(usize, &'static [&'static [usize]])>,
+    /// The layer that holds a SwiGLU's gate and then its value, which a header's `swiglu_gate_first` speaks of.
+    pub gated: Option<&'static str>,
+    /// Modules that trainers save with the denoiser: how their paths start there, and their place in ComfyUI.
+    pub moved: &'static [(&'static str, Component, &'static str)],
+    /// A word in the paths of layers that ComfyUI runs in the text encoder if they have this many inputs.
+    pub run_by_text_encoder: Option<(&'static str, usize)>,
     pub image_input: Option<ImageInput>,
     /// The fused layer whose rows DiffSynth orders head by head, and the size of a head.
     pub head_by_head: Option<(&'static str, usize)>,
@@ -129,6 +139,11 @@ impl Family {
         in_metadata: &[],
         generation: |_, _| None,
         varying: &[],
+        without_varying: "",
+        deepened: None,
+        gated: None,
+        moved: &[],
+        run_by_text_encoder: None,
         image_input: None,
         head_by_head: None,
         stacked_heads: &[],
