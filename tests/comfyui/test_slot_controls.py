@@ -1,6 +1,7 @@
 """The stack node's controls for each slot, its validation, and the list node."""
 
 import asyncio
+import copy
 import json
 import struct
 
@@ -11,6 +12,7 @@ import pytest
 import torch
 from helpers import EFFECT, TOLERANCE, compiled
 from lora_cases import CASES, DOWN_UP, FLUX1, LINEAR1, PROJ, QKV, Case, H
+from lorasafe.comfyui.host import editor
 from lorasafe.comfyui.nodes.lora_list import LoRAList
 from lorasafe.comfyui.nodes.lora_stack import LoRAStack
 from lorasafe.lab.comfyui import seeded
@@ -64,7 +66,7 @@ def test_a_range_rides_on_the_patches_and_its_limits_are_said(base):
         ({"blocks_1": "blocks.0=1"}, r"blocks_1: 'blocks.0' matches nothing .* double_blocks.0-2=0.5"),
         ({"blocks_1": "double_blocks.3-9=1"}, "blocks_1: .* matches nothing"),
         ({"blocks_1": "double=1"}, "blocks_1: .* matches nothing"),
-        ({"blocks_1": "1,1,0"}, "blocks_1: '1' is not a module path.* For example"),
+        ({"blocks_1": "1,1,0"}, "blocks_1: it is a list of 3 numbers.* For example: double_blocks"),
         ({"blocks_1": "double_blocks=nan"}, "blocks_1: .* For example"),
         ({"start_1": 20}, "start_1: 20 is not a number from 0 to 1. For example"),
         ({"end_1": -0.1}, "end_1: "),
@@ -102,7 +104,12 @@ def test_queueing_gives_one_error_on_the_input_at_fault(changes, at_fault, base,
 
 
 @pytest.mark.parametrize(
-    ("inputs", "for_text"), [({"strength_1": 0.7}, 0.7), ({"strength_1": 0, "clip_strength_1": 2}, 2)]
+    ("inputs", "for_text"),
+    [
+        ({"strength_1": 0.7}, 0.7),
+        ({"strength_1": 0, "clip_strength_1": 2}, 2),
+        ({"strength_1": 2, "blocks_1": "0.25,1,1,1,1"}, 0.5),
+    ],
 )
 @torch.inference_mode()
 def test_the_clip_output_encodes_a_prompt_as_the_stock_loaders_does(inputs, for_text, base):
@@ -158,6 +165,18 @@ def test_the_list_node_gives_the_active_slots_of_every_stack(base):
     assert (words, listed) == ("ink, tok", [(first, 1, 0.5), (last, 2, 2)])
     assert strengths(stacked(base, lora_stack=listed)[0]) == strengths(model)
     assert LoRAList().apply(base) == ("", [])
+
+
+def test_the_list_keeps_ranges_and_block_weights_for_a_stack_and_warns_of_other_packs(base, monkeypatch):
+    shown, controls = [], {"start_1": 0.25, "end_1": 0.75, "blocks_1": "double_blocks=3"}
+    model = stacked(base, on_proj(), on_proj(), strength_1=0.5, **controls)[0]
+    monkeypatch.setattr(editor, "show", lambda _, text: shown.append(text))
+    listed = LoRAList().apply(model)[1]
+    assert shown[0].count(editor.WARNING) == 1 and f"{listed[0][0]} without its range and block weights" in shown[0]
+    assert json.loads(json.dumps(listed))[0][1:] == [0.5, 0.5]
+    rebuilt = [(name, strength, for_text) for name, strength, for_text in copy.deepcopy(listed)]
+    ranged, plain = strengths(stacked(base, lora_stack=rebuilt)[0])
+    assert (ranged, ranged.start, ranged.end, plain) == (1.5, 0.25, 0.75, 1)
 
 
 @pytest.mark.parametrize("kind", ["oft", "glora"])

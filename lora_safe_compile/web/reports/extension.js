@@ -48,7 +48,7 @@ app.registerExtension({
     };
   },
   nodeCreated(node) {
-    if (!isOurs(node) || !node.widgets?.length) return;
+    if (!isOurs(node)) return;
     const element = el("div.ls-report");
     const widget = addPanel(node, "report", element);
     widget.setShown(false);

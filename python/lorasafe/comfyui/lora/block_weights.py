@@ -1,71 +1,111 @@
-"""A slot's multipliers by block, such as `blocks.0-7=0.5, blocks.3.ffn=0`."""
+"""A slot's multipliers by block, such as `blocks.0-7=0.5, *audio*=0`, read against the loaded model's names."""
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Collection
+import unicodedata
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
 from typing import NamedTuple
+
+from lorasafe.comfyui.lora import block_vectors
 
 LIMIT = 100.0
 MAX_RULES = 1000
+MAX_CHARACTERS = 100_000
 SPAN = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
-EXAMPLE = "blocks.0-7=0.5, blocks.8=0"
+# A comma between digits is decimal, unless those digits begin the next entry's path.
+ENTRY = re.compile(
+    r"(?P<selector>[\w.*-]+) *[=:] *(?P<number>[-+]?(?:\d+,\d+|\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)(?:[,;\s]+|$)", re.ASCII
+)
+# Word processors and input methods put in other dashes and commas, and JSON adds quotes and brackets.
+AS_TYPED = str.maketrans("\u2010\u2011\u2012\u2013\u2014\u2212\u3001\t", "------, ", "\"'`{}\u201c\u201d\u200b\ufeff")
 
 
 class Rule(NamedTuple):
-    selector: str
     parts: tuple[str | range, ...]
     multiplier: float
 
     def matches(self, path: list[str]) -> bool:
-        return len(self.parts) <= len(path) and all(
-            name.isdecimal() and int(name) in part if isinstance(part, range) else part in (name, "*")
-            for part, name in zip(self.parts, path, strict=False)
-        )
+        """Whether `path` starts with the parts. One such as `*audio*` may come at any depth after the one before it."""
+        reached = [0]
+        for part in self.parts:
+            floats = isinstance(part, str) and part.startswith("*") and part != "*"
+            places = range(reached[0], len(path)) if floats else reached
+            reached = [place + 1 for place in places if place < len(path) and _is(part, path[place])]
+            if not reached:
+                return False
+        return True
 
 
-def parse(text: str) -> tuple[Rule, ...]:
-    """Raises `ValueError`, with the cause and an example, unless `text` is a list of `path=number`."""
-    entries = [entry.strip() for entry in re.split(r"[,;\n]", text) if entry.strip()]
-    if len(entries) > MAX_RULES:
-        raise ValueError(f"it has over {MAX_RULES} entries. Use ranges, as in {EXAMPLE}.")
-    return tuple(map(_rule, entries))
+class BlockWeights(NamedTuple):
+    model: tuple[Rule, ...] = ()
+    text: tuple[Rule, ...] = ()
+    """For the text encoders, which only a list of numbers speaks of."""
 
 
-def _rule(entry: str) -> Rule:
-    selector, _, number = (part.strip() for part in entry.partition("="))
+def _is(part: str | range, name: str) -> bool:
+    if isinstance(part, range):
+        return name.isdecimal() and int(name) in part
+    return fnmatchcase(name, part) if "*" in part else name == part
+
+
+def read(text: str, parameters: Collection[str]) -> BlockWeights:
+    """Raises `ValueError`, with the cause and an example for this model, unless `text` fits its `parameters`."""
+    if not text:
+        return BlockWeights()
+    paths = [name.split(".") for name in parameters]
     try:
-        multiplier = float(number)
-    except ValueError:
-        multiplier = math.nan
-    if not selector or not abs(multiplier) <= LIMIT:
-        raise ValueError(f"{entry!r} is not a module path, = and a number from -100 to 100. For example: {EXAMPLE}.")
-    names = selector.removeprefix("diffusion_model.").split(".")
-    spans = [(name, SPAN.fullmatch(name)) for name in names]
-    parts = tuple(range(int(span[1]), int(span[2] or span[1]) + 1) if span else name for name, span in spans)
-    return Rule(selector, parts, multiplier)
+        if len(text) > MAX_CHARACTERS:
+            raise ValueError(f"it has over {MAX_CHARACTERS} characters")
+        text = unicodedata.normalize("NFKC", text).translate(AS_TYPED).lower()
+        if vector := block_vectors.read(text, paths):
+            return BlockWeights(*map(_rules, vector))
+        entries = _entries(text)
+        rules, lowered = _rules(entries), [name.lower().split(".") for name in parameters]
+        for (selector, _), rule in zip(entries, rules, strict=True):
+            if not any(map(rule.matches, lowered)):
+                raise ValueError(f"{selector!r:.200} matches nothing in this model")
+    except ValueError as error:
+        raise ValueError(f"{error}. For example: {_example(paths)}.") from None
+    return BlockWeights(rules)
 
 
-def check(rules: tuple[Rule, ...], parameters: Collection[str]) -> None:
-    """Raises `ValueError`, with an example for this model, if a rule matches none of its `parameters`."""
-    paths = [name.split(".") for name in parameters] if rules else []
-    for rule in rules:
-        if not any(map(rule.matches, paths)):
-            raise ValueError(f"{rule.selector!r} matches nothing in this model. For example: {_example(paths)}.")
+def _entries(text: str) -> list[tuple[str, float]]:
+    text = re.sub(r"(?<=\d) *- *(?=\d)", "-", text).lstrip(",; \r\n")
+    entries: list[tuple[str, float]] = []
+    position = 0
+    while position < len(text):
+        entry = ENTRY.match(text, position)
+        if entry is None:
+            rest = re.split(r"[,;\n]", text[position:])[0].strip()
+            raise ValueError(f"{rest!r:.200} is not a module path, = and a number")
+        if len(entries) == MAX_RULES:
+            raise ValueError(f"it has over {MAX_RULES} entries, so use ranges")
+        entries.append((entry["selector"], float(entry["number"].replace(",", "."))))
+        position = entry.end()
+    return entries
+
+
+def _rules(entries: Iterable[tuple[str, float]]) -> tuple[Rule, ...]:
+    rules = []
+    for selector, number in entries:
+        if abs(number) > LIMIT:
+            raise ValueError(f"{number:g} is not a number from {-LIMIT:g} to {LIMIT:g}")
+        names = selector.lower().removeprefix("diffusion_model.").rstrip(".").split(".")
+        spans = [(name, SPAN.fullmatch(name)) for name in names]
+        parts = tuple(range(int(span[1]), int(span[2] or span[1]) + 1) if span else name for name, span in spans)
+        rules.append(Rule(parts, number))
+    return tuple(rules)
 
 
 def multiplier(rules: tuple[Rule, ...], parameter: str) -> float:
     """The last match wins, and the rest is 1."""
-    path = parameter.split(".")
+    path = parameter.lower().split(".")
     return next((rule.multiplier for rule in reversed(rules) if rule.matches(path)), 1.0)
 
 
 def _example(paths: list[list[str]]) -> str:
     """The model's largest lists of blocks, each with its whole range."""
-    lists: dict[str, list[int]] = {}
-    for name, *rest in paths:
-        if rest and rest[0].isdecimal():
-            lists.setdefault(name, []).append(int(rest[0]))
-    largest = sorted(lists, key=lambda name: -len(lists[name]))[:2]
-    return ", ".join(f"{name}.0-{max(lists[name])}=0.5" for name in largest) or f"{paths[0][0]}=0.5"
+    largest = list(block_vectors.lists_of_blocks(paths).items())[:2]
+    return ", ".join(f"{name}.0-{count - 1}=0.5" for name, count in largest) or f"{paths[0][0]}=0.5"

@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 
 import folder_paths
 
-from lorasafe.comfyui.lora import block_weights
-
 APPLIED = "lorasafe_applied"
 EMPTY = "None"
 STRENGTH_LIMIT = 100.0
@@ -38,7 +36,8 @@ class Slot(NamedTuple):
     clip_strength: float
     start: float = 0.0
     end: float = 1.0
-    blocks: tuple[block_weights.Rule, ...] = ()
+    blocks: str = ""
+    """As typed. Only the loaded model shows what it means."""
 
     @property
     def has_range(self) -> bool:
@@ -51,16 +50,31 @@ class Slot(NamedTuple):
             parts.append(f"CLIP at {self.clip_strength:g}")
         if self.has_range:
             parts.append(f"from {self.start:g} to {self.end:g} of sampling")
-        return ", ".join(parts + [f"{rule.selector}={rule.multiplier:g}" for rule in self.blocks])
+        return ", ".join(parts + ([" ".join(self.blocks.split())] if self.blocks else []))
+
+
+class ControlledStrength(float):
+    """A model strength in a `LORA_STACK`, with the slot's range and block weights. To other packs it is a number."""
+
+    controls: tuple[float, float, str]
+
+    def __new__(cls, strength: float, start: float = 0.0, end: float = 1.0, blocks: str = "") -> ControlledStrength:
+        self = super().__new__(cls, strength)
+        self.controls = start, end, blocks
+        return self
 
 
 class Applied(NamedTuple):
     slot: Slot
     metadata: dict[str, str]
+    complete: bool = True
+    """Whether all of the file's layers found their place, but for a text encoder's where there is none."""
+    left_out: bool = False
+    """Whether none did, since it is for another model."""
 
 
 def applied(model: Any) -> tuple[Applied, ...]:
-    """What every stack node upstream of `model` applied, in order."""
+    """What every stack node upstream of `model` applied or left out, in order."""
     return model.get_attachment(APPLIED) or ()
 
 
@@ -93,11 +107,8 @@ def _numbered(inputs: Mapping[str, Any], number: int) -> Slot | None:
     start, end = control("start", 0.0, 0, 1), control("end", 1.0, 0, 1)
     if start > end:
         raise InputError(f"start_{number}", f"{start:g} is after end_{number}, {end:g}. For example: 0.2 and 0.8.")
-    try:
-        text = inputs.get(f"blocks_{number}")
-        blocks = block_weights.parse("" if text is None else str(text))
-    except ValueError as error:
-        raise InputError(f"blocks_{number}", str(error)) from None
+    text = inputs.get(f"blocks_{number}")
+    blocks = "" if text is None else str(text).strip()
     if strength == clip_strength == 0:
         return None
     return Slot(f"lora_{number}", str(name), _path(f"lora_{number}", name), strength, clip_strength, start, end, blocks)
@@ -112,7 +123,9 @@ def _listed(lora_stack: Any) -> Iterator[Slot]:
         if entry[0] not in (None, "", EMPTY):
             strength, clip_strength = (_number("lora_stack", it, -STRENGTH_LIMIT, STRENGTH_LIMIT) for it in entry[1:])
             if strength or clip_strength:
-                yield Slot("lora_stack", str(entry[0]), _path("lora_stack", entry[0]), strength, clip_strength)
+                path = _path("lora_stack", entry[0])
+                controls = entry[1].controls if isinstance(entry[1], ControlledStrength) else (0.0, 1.0, "")
+                yield Slot("lora_stack", str(entry[0]), path, strength, clip_strength, *controls)
 
 
 def _number(name: str, given: Any, low: float, high: float) -> float:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from lorasafe.comfyui.host import attention_choices, stacked_heads
 from lorasafe.comfyui.lora import block_weights, lora_files
+from lorasafe.comfyui.lora.block_weights import Rule
 from lorasafe.comfyui.lora.lora_files import DENOISER, Fitted
 from lorasafe.comfyui.lora.merged import merging_rounds
 from lorasafe.comfyui.lora.ranges import strength_in_range
@@ -38,8 +40,10 @@ class Stack:
     def _add(self, slot: Slot) -> None:
         denoiser = lora_files.denoiser(self.model, self._widened)
         try:
-            block_weights.check(slot.blocks, denoiser.shapes)
+            weights = block_weights.read(slot.blocks, denoiser.shapes)
         except ValueError as error:
+            if slot.input == "lora_stack":
+                raise InputError(slot.input, f"in the block weights of {slot.name}, {error}") from None
             raise InputError(slot.input.replace("lora", "blocks"), str(error)) from None
         file = lora_files.fitted(slot.path, slot.name, denoiser, self.clip, self._on_mismatch == "apply_what_fits")
         self.files.append(file)
@@ -47,38 +51,32 @@ class Stack:
             raise InputError(slot.input, f"{slot.name} {file.mismatch}. {REMEDY}")
         if slot.strength and stacked_heads.cannot_sample(self.model, file.widened):
             raise InputError(slot.input, f"{slot.name} {stacked_heads.TOO_OLD}")
-        notes = _limits(slot, file)
+        notes, warnings = _limits(slot, file), []
+        if slot.blocks and file.replaced:
+            warnings.append(f"block weights do not apply to the {len(file.replaced)} parameters that it replaces")
         if slot.strength:
-            self._patch_denoiser(slot, file)
+            self._patch_denoiser(slot, file, weights.model)
             notes += self._choose_attention(slot, file)
         if file.text and slot.clip_strength:
             clip: Any = self.clip  # Without one, no text key is fitted.
             self.clip = clip = clip.clone() if self.clip is self._given_clip else clip
-            for patches in file.text:
-                clip.add_patches(patches, slot.clip_strength)
-            rounding = _text_rounding(clip.patcher, file)
-            notes += rounding
-            self.warnings += [f"{slot.name}: {line}." for line in rounding]
+            for multiplier, group in _by_multiplier(file.text, weights.text):
+                clip.add_patches(group, slot.clip_strength * multiplier)
+            warnings += _text_rounding(clip.patcher, file)
         if file.mismatch:
+            self._applied.append(Applied(slot, {}, complete=False, left_out=True))
             self.warnings.append(f"{slot.name} is left out. It {file.mismatch.partition(': ')[0]}.")
         else:
-            self._applied.append(Applied(slot, file.metadata))
-            self.warnings += [] if file.complete else [f"{slot.name} applies only in part. The details say why."]
-        self.lines.append(f"{slot.heading()}: " + "\n  ".join(file.report + notes))
-        logging.log(logging.INFO if file.complete and not file.mismatch else logging.WARNING, "%s", self.lines[-1])
+            self._applied.append(Applied(slot, file.metadata, file.complete))
+            self.warnings += [f"{slot.name}: {line}." for line in file.warnings + warnings]
+        self.lines.append(f"{slot.heading()}: " + "\n  ".join(file.report + notes + warnings))
+        logging.log(logging.WARNING if file.warnings or warnings else logging.INFO, "%s", self.lines[-1])
 
-    def _patch_denoiser(self, slot: Slot, file: Fitted) -> None:
-        for patches in file.denoiser:
-            by_multiplier: dict[float, dict[Any, Any]] = {}
-            for place, patch in patches.items():
-                key = place if isinstance(place, str) else place[0]
-                multiplier = block_weights.multiplier(slot.blocks, key.removeprefix(DENOISER)) if slot.blocks else 1.0
-                # A weight that the file widens must still grow, and its replacements go together.
-                if multiplier or key in file.widened or key in file.replaced:
-                    by_multiplier.setdefault(multiplier, {})[place] = patch
-            for multiplier, group in by_multiplier.items():
-                strength = strength_in_range(slot.strength * multiplier, slot.start, slot.end, slot.input)
-                self.model.add_patches(group, strength)
+    def _patch_denoiser(self, slot: Slot, file: Fitted, rules: tuple[Rule, ...]) -> None:
+        # A weight that the file widens must still grow, and its replacements go together.
+        for multiplier, group in _by_multiplier(file.denoiser, rules, file.replaced.union(file.widened)):
+            strength = strength_in_range(slot.strength * multiplier, slot.start, slot.end, slot.input)
+            self.model.add_patches(group, strength)
         self._widened |= file.widened
 
     def _choose_attention(self, slot: Slot, file: Fitted) -> list[str]:
@@ -93,15 +91,30 @@ class Stack:
     def _share_metadata(self) -> None:
         """Other nodes read a LoRA's header from the attachment that the stock loader sets. It gets every file's."""
         merged: dict[str, str] = {}
-        for slot, metadata in self._applied:
+        for slot, metadata, *_ in self._applied:
             for key, value in metadata.items():
                 if key.endswith("reference_downscale_factor") and merged.get(key, value) != value:
                     self.lines.append(f"The files disagree on {key}. Other nodes see that of {slot.name}.")
+                    self.warnings.append(self.lines[-1])
                 merged[key] = value
         if merged:
             self.model.set_attachments("lora_metadata", merged)
             if self.clip is not None and self.clip is not self._given_clip:
                 self.clip.patcher.set_attachments("lora_metadata", merged)
+
+
+def _by_multiplier(
+    rounds: list[dict[Any, Any]], rules: tuple[Rule, ...], kept_at_zero: Collection[str] = ()
+) -> Iterator[tuple[float, dict[Any, Any]]]:
+    """The patches in order, grouped by their block weight."""
+    for patches in rounds:
+        groups: dict[float, dict[Any, Any]] = {}
+        for place, patch in patches.items():
+            key = place if isinstance(place, str) else place[0]
+            multiplier = block_weights.multiplier(rules, key.removeprefix(DENOISER))
+            if multiplier or key in kept_at_zero:
+                groups.setdefault(multiplier, {})[place] = patch
+        yield from groups.items()
 
 
 def _text_rounding(patcher: Any, file: Fitted) -> list[str]:
@@ -110,7 +123,7 @@ def _text_rounding(patcher: Any, file: Fitted) -> list[str]:
     if any(merging_rounds(patcher, key.rpartition(".")[0]) for key in keys):
         return [
             "ComfyUI rounds its text-encoder layers into weights of 8 bits or fewer, which adds noise. "
-            "A 16-bit encoder, or QuantisedCLIPLoader_LoRASafe, avoids that"
+            "A 16-bit encoder, or the encoder's own file in Load and Quantise CLIP, avoids that"
         ]
     return []
 
@@ -122,6 +135,4 @@ def _limits(slot: Slot, file: Fitted) -> list[str]:
         lines.append("the range acts in sampling only: a saved or merged model has this LoRA at every step")
     if slot.has_range and file.text and slot.clip_strength:
         lines.append("the range does not apply to its text-encoder layers, which run once, before sampling")
-    if slot.blocks and file.replaced:
-        lines.append(f"block weights do not apply to the {len(file.replaced)} parameters that it replaces")
     return lines
