@@ -7,12 +7,15 @@ import comfy.hooks
 import comfy.ops
 import comfy.sd
 import comfy.utils
+import diffusers_flux
 import gguf
+import nodes
 import pytest
 import torch
 from comfy_extras.nodes_model_merging import ModelMergeSimple, ModelSubtract
 from lorasafe import report
 from lorasafe.comfyui.host import editor
+from lorasafe.comfyui.nodes import NODE_CLASS_MAPPINGS
 from lorasafe.lab.comfyui import seeded, zoo
 from lorasafe.lab.seeded import Checkpoint, Spec, checkpoint, lora, noise, relative_error
 from lorasafe.lab.seeded.models import convrot
@@ -305,3 +308,111 @@ def test_text_encoders(models_folder, monkeypatch):
         _, placed = node("Placement", seeded.model(Spec("flux1")), "auto", clip)
         assert relative_error(placed.encode_from_tokens(TOKENS), expected[0]) < 1e-4
     assert machine.plans[-1].shares[0].streamed
+
+
+def fp8(tensors, layers, axis=None):
+    """`tensors` with these layers in scaled fp8, the layers' settings, and the values that the result stands for."""
+    stored, values = dict(tensors), dict(tensors)
+    for layer in layers:
+        weight = tensors[f"{layer}.weight"]
+        scale = (weight.abs().max() if axis is None else weight.abs().amax(axis, keepdim=True)) / 448
+        codes = (weight / scale).to(torch.float8_e4m3fn)
+        stored |= {f"{layer}.weight": codes, f"{layer}.weight_scale": scale}
+        stored[f"{layer}.comfy_quant"] = described(format="float8_e4m3fn")[f"{LINEAR2}.comfy_quant"]
+        values[f"{layer}.weight"] = codes.float() * scale
+    return stored, values
+
+
+def assert_holds(module, values):
+    found = stored_values(module)
+    assert all(relative_error(found[key], value) < 0.01 for key, value in values.items() if key in found)
+
+
+@pytest.mark.parametrize("kind", ["pickled", "prefixed", "a scale for each row", "an unused layer", "diffusers"])
+def test_files_that_the_stock_loader_takes(kind, models_folder):
+    path, metadata = models_folder / "diffusion_models/stock.safetensors", {}
+    tensors = values = checkpoint(SMALL, "f32").tensors
+    if kind == "prefixed":  # The header names its layers without the prefix.
+        source = checkpoint(SMALL, "f32").as_int8([LINEAR2])
+        values, settings = source.widened().tensors, {"format": "int8_tensorwise", "convrot": True}
+        tensors = {f"net.{key}": value for key, value in source.tensors.items() if "comfy_quant" not in key}
+        metadata = {"_quantization_metadata": json.dumps({"layers": {LINEAR2: settings}})}
+    elif kind == "a scale for each row":
+        tensors, values = fp8(tensors, [LINEAR2], axis=1)
+    elif kind == "an unused layer":
+        tensors, values = fp8(tensors | {"unused.weight": torch.ones(2, 2)}, [LINEAR2, "unused"])
+    elif kind == "diffusers":  # ComfyUI joins q, k and v, each of which has its own scale.
+        theirs = diffusers_flux.transformer(SMALL, tensors).state_dict()
+        tensors = fp8(theirs, [f"transformer_blocks.0.attn.to_{part}" for part in "qkv"])[0]
+        parts = (tensors[f"transformer_blocks.0.attn.to_{part}.weight{of}"] for part in "qkv" for of in ("", "_scale"))
+        joined = torch.cat([codes.float() * scale for codes, scale in zip(parts, parts, strict=True)])
+        values = values | {"double_blocks.0.img_attn.qkv.weight": joined}
+    if kind == "pickled":
+        torch.save({"state_dict": tensors, "global_step": 1}, path := path.with_suffix(".ckpt"))
+    else:
+        save_file({key: value.clone() for key, value in tensors.items()}, path, metadata)
+    (model,) = node("QuantisedModelLoader", path.name, "Q8_0")
+    assert model.model.diffusion_model.get_submodule(LINEAR2).format.storage == "Q8_0"
+    assert_holds(model.model.diffusion_model, values)
+
+
+def test_every_type_of_the_stock_clip_loaders_is_offered():
+    offered = NODE_CLASS_MAPPINGS["QuantisedCLIPLoader_LoRASafe"].INPUT_TYPES()["required"]["type"][0]
+    assert offered[:3] == ["flux2", "flux", "chroma"]
+    for loader in (nodes.CLIPLoader, nodes.DualCLIPLoader):
+        assert set(loader.INPUT_TYPES()["required"]["type"][0]) <= set(offered)
+    with pytest.raises(ValueError, match="type wan takes 1 file, and has 2"):
+        node("QuantisedCLIPLoader", "a.safetensors", "wan", "fp8", "b.safetensors")
+
+
+LLAMA = {"vocab_size": 64, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 3}
+LLAMA |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+T5 = {"vocab_size": 64, "d_model": 256, "d_ff": 256, "d_kv": 64, "num_heads": 4, "num_layers": 1}
+EXPERTS = LLAMA | {"num_local_experts": 2, "num_experts_per_tok": 1}
+
+
+@pytest.mark.parametrize(
+    ("clip_type", "detected", "name", "options"),
+    [
+        ("wan", "T5_XXL", "umt5xxl", {"umt5xxl_model_config": T5}),
+        ("lumina2", "QWEN3_4B", "qwen3_4b", {"qwen3_4b_model_config": LLAMA}),
+        ("lumina2", "GEMMA_2_2B", "gemma2_2b", {"gemma2_2b_model_config": LLAMA}),
+        ("lens", "GPT_OSS_20B", "gpt_oss", {"gpt_oss_config": EXPERTS, "selected_layers": [1], "txt_offset": 0}),
+    ],
+)
+@torch.inference_mode()
+def test_other_families_encoders_with_quantised_embeddings(
+    clip_type, detected, name, options, models_folder, monkeypatch
+):
+    if not hasattr(comfy.sd.TEModel, detected):
+        pytest.skip(f"this ComfyUI has no {detected}")
+    clip_class = comfy.sd.CLIP
+
+    def narrow(target, *args, model_options=None, **kwargs):
+        target.tokenizer = lambda **_: None
+        return clip_class(target, *args, model_options=model_options | options | {"dtype": torch.float32}, **kwargs)
+
+    def stock(tensors):
+        return comfy.sd.load_text_encoder_state_dicts([dict(tensors)], clip_type=comfy.sd.CLIPType[clip_type.upper()])
+
+    def shapes(encoder):
+        found = {key: value.shape for key, value in encoder.state_dict().items()}
+        for path, layer in encoder.named_modules():  # Mixed-precision layers have no weight until they load one.
+            if hasattr(layer, "in_features"):
+                experts = [layer.num_experts] if hasattr(layer, "num_experts") else []
+                found[f"{path}.weight"] = (*experts, layer.out_features, layer.in_features)
+        return found
+
+    monkeypatch.setattr(comfy.sd, "CLIP", narrow)
+    monkeypatch.setattr(comfy.sd, "detect_te_model", lambda _: comfy.sd.TEModel[detected])
+    sizes = shapes(getattr(stock({}).cond_stage_model, name).transformer)
+    tensors = {key: noise(key, 0, *size) / 16 + (len(size) == 1 and "norm" in key) for key, size in sizes.items()}
+    quantised = ("embed_tokens.weight", "shared.weight", "down_proj.weight")
+    stored, values = fp8(tensors, [key.removesuffix(".weight") for key in tensors if key.endswith(quantised)])
+    (models_folder / "text_encoders").mkdir(exist_ok=True)
+    save_file(stored, models_folder / f"text_encoders/{name}.safetensors")
+
+    (clip,) = node("QuantisedCLIPLoader", f"{name}.safetensors", clip_type, "Q8_0")
+    assert any(getattr(layer, "format", None) for layer in clip.cond_stage_model.modules())
+    tokens = {name: [[(token, 1.0) for token in range(2, 20)]]}
+    assert relative_error(clip.encode_from_tokens(tokens), stock(values).encode_from_tokens(tokens)) < 0.03

@@ -78,11 +78,20 @@ def int8_linear(x: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None, gr
     return comfy.quant_ops.ck.int8_linear(x.contiguous(), codes, scale, bias, x.dtype, group > 1, group)
 
 
+def described(settings: Mapping[str, Any]) -> Tensor:
+    """A layer's `comfy_quant` tensor."""
+    return torch.tensor(list(json.dumps(settings).encode()), dtype=torch.uint8)
+
+
+def experts_class(dtype: torch.dtype) -> Any:
+    """ComfyUI's layer for a mixture of experts, which only its mixed-precision operations have."""
+    return comfy.ops.mixed_precision_ops({}, dtype, full_precision_mm=True).MoEExperts
+
+
 def loaded_layer(tensors: Mapping[str, Tensor], settings: Mapping[str, Any], outputs: int, inputs: int) -> Any:
     """The host's layer for one layer of a file: its `weight` and scales, and the `settings` in its `comfy_quant`."""
     layer = comfy.ops.mixed_precision_ops({}, torch.float32).Linear(inputs, outputs, bias=False)
-    described = torch.tensor(list(json.dumps(settings).encode()), dtype=torch.uint8)
-    layer.load_state_dict({**tensors, "comfy_quant": described}, strict=False)
+    layer.load_state_dict({**tensors, "comfy_quant": described(settings)}, strict=False)
     return layer
 
 

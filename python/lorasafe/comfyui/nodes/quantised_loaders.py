@@ -30,6 +30,14 @@ def _quantising() -> ModuleType:
     return quantising
 
 
+def _stock_types() -> tuple[list[str], list[str]]:
+    """The types that ComfyUI's own loaders offer for one file, and for two."""
+    import nodes
+
+    one, two = (loader.INPUT_TYPES()["required"]["type"][0] for loader in (nodes.CLIPLoader, nodes.DualCLIPLoader))
+    return [*one, "flux2", "chroma"], two
+
+
 class QuantisedModelLoader:
     CATEGORY = CATEGORY
     DESCRIPTION = "Loads a diffusion model and quantises it tensor by tensor, so that it is never whole in memory."
@@ -41,7 +49,10 @@ class QuantisedModelLoader:
     def INPUT_TYPES(cls) -> dict[str, Any]:
         files = folder_paths.get_filename_list("diffusion_models")
         return {
-            "required": {"unet_name": (files, {"tooltip": "A safetensors file."}), "weights": WEIGHTS},
+            "required": {
+                "unet_name": (files, {"tooltip": "Any file that the stock loader takes."}),
+                "weights": WEIGHTS,
+            },
             "hidden": HIDDEN,
         }
 
@@ -57,7 +68,7 @@ class QuantisedModelLoader:
 
 class QuantisedCLIPLoader:
     CATEGORY = CATEGORY
-    DESCRIPTION = "Loads a Flux model's text encoders and quantises them tensor by tensor."
+    DESCRIPTION = "Loads any model's text encoders and quantises them tensor by tensor."
     SEARCH_ALIASES = ("vram", "quantize text encoder", "clip loader")
     RETURN_TYPES = ("CLIP",)
     FUNCTION = "apply"
@@ -65,13 +76,18 @@ class QuantisedCLIPLoader:
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
         files = folder_paths.get_filename_list("text_encoders")
+        one, two = _stock_types()
+        types = list(dict.fromkeys(["flux2", "flux", "chroma", *one, *two]))
         return {
             "required": {
-                "clip_name1": (files, {"tooltip": "A safetensors file."}),
-                "type": (["flux2", "flux", "chroma"], {"tooltip": "flux2 serves klein too; flux takes two files."}),
+                "clip_name1": (files, {"tooltip": "Any file that the stock loaders take."}),
+                "type": (types, {"tooltip": "As on the stock loaders. flux2 serves klein too; flux takes two files."}),
                 "weights": WEIGHTS,
             },
-            "optional": {"clip_name2": ([NONE, *files], {"tooltip": "FLUX.1's other encoder."})},
+            "optional": {
+                f"clip_name{number}": ([NONE, *files], {"tooltip": f"The {ordinal} encoder, as of {model}."})
+                for number, ordinal, model in ((2, "second", "FLUX.1"), (3, "third", "SD3"), (4, "fourth", "HiDream"))
+            },
             "hidden": HIDDEN,
         }
 
@@ -82,12 +98,17 @@ class QuantisedCLIPLoader:
         weights: str = "fp8",
         clip_name2: str = NONE,
         unique_id: str | None = None,
+        clip_name3: str = NONE,
+        clip_name4: str = NONE,
     ) -> tuple[Any]:
-        names = [name for name in (clip_name1, clip_name2) if name != NONE]
-        if (len(names) == 2) != (type == "flux"):
+        names = [name for name in (clip_name1, clip_name2, clip_name3, clip_name4) if name != NONE]
+        one, two = _stock_types()
+        counts = [1] * (type in one) + [2] * (type in two) + {"sd3": [3], "hidream": [4]}.get(type, [])
+        if len(names) not in counts:
             raise ValueError(
-                "QuantisedCLIPLoader_LoRASafe, `clip_name2`: type flux takes two files, CLIP-L and T5, and the other "
-                f"types one. Change `type`, or {'choose the second file' if type == 'flux' else 'set it to None'}."
+                f"QuantisedCLIPLoader_LoRASafe, `clip_name2`: type {type} takes "
+                f"{' or '.join(map(str, counts)) or 'no'} file{'s' * (counts != [1])}, and has {len(names)}. "
+                "Change `type`, or choose the missing files and set the others to None."
             )
         paths = [folder_paths.get_full_path_or_raise("text_encoders", name) for name in names]
         clip, summary = _quantising().load_clip(paths, type, weights)

@@ -1,12 +1,12 @@
-"""Reads a safetensors file for the quantising loaders, whether its layers hold floats or are quantised already."""
+"""Reads a model's file for the quantising loaders, whether its layers hold floats or are quantised already."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+import comfy.model_detection
 import comfy.quant_ops
 import comfy.utils
 import torch
@@ -21,7 +21,6 @@ _HEADER_KEY = "_quantization_metadata"
 _COMPANIONS = {"weight_scale", "weight_scale_2", "weight_s_rel", "weight_s_channel", "weight_codebook", "weight_zeros"}
 _COMPANIONS |= {"scale_weight", "pre_quant_scale", "input_scale", "scale_input", "comfy_quant"}
 """The tensors that describe a quantised weight. They are used to decode it, and ComfyUI never sees them."""
-_MODEL_PREFIX = "model.diffusion_model."
 
 
 class Int8(NamedTuple):
@@ -71,15 +70,25 @@ class Quantisation(NamedTuple):
             raise ValueError(f"{self.layer} has a misshapen pre_quant_scale. Download the file again")
         return values.float() * self.input_scale.float(), factor
 
+    def widened(self, weight: Tensor) -> Tensor:
+        """The values of a weight that no linear layer states the shape of, in f32."""
+        two_in_a_byte = self.settings.get("format") == "nvfp4"
+        rows, columns = len(weight), weight[0].numel() * (2 if two_in_a_byte else 1)
+        values, factor = self.values(weight.reshape(rows, -1), (rows, columns))
+        return (values.float() * factor).reshape((rows, columns) if two_in_a_byte else weight.shape)
+
     def _decoded(self, weight: Tensor, shape: tuple[int, int]) -> tuple[Tensor, float]:
         if self.is_int8:
             return unpack(*self.int8(weight, shape), torch.float32), 1.0
         name = str(self.settings.get("format", "float8"))
         if name.startswith("float8"):
             scale = self.companions.get("weight_scale", self.companions.get("scale_weight", torch.ones(())))
-            if scale.numel() != 1 or not weight.is_floating_point():
-                raise ValueError(f"{self.layer} has an unnamed quantisation other than fp8. Use the bf16 or fp8 file")
-            return weight, float(scale)
+            if weight.is_floating_point() and scale.numel() == 1:
+                return weight, float(scale)
+            # Scales for rows or columns, which ComfyUI broadcasts.
+            if weight.is_floating_point() and scale.shape in ((shape[0], 1), (1, shape[1])):
+                return weight.float() * scale.float(), 1.0
+            raise ValueError(f"{self.layer} has an unnamed quantisation other than fp8. Use the bf16 or fp8 file")
         if name not in comfy.quant_ops.QUANT_ALGOS:
             raise ValueError(
                 f"{self.layer} is stored as {name[:40]!r}, which this ComfyUI does not know. "
@@ -101,14 +110,17 @@ class Source(NamedTuple):
     nbytes: int
 
 
-def read(path: str) -> Source:
-    """Maps the file. Of an all-in-one checkpoint, only the diffusion model is kept."""
+def read(path: str, diffusion_model: bool, widened: Collection[str] = ()) -> Source:
+    """Maps the file. With `diffusion_model`, only that is kept of an all-in-one checkpoint.
+
+    The quantised layers in `widened` are decoded to bf16.
+    """
     tensors, metadata = _mapped(path)
-    if any(key.startswith(_MODEL_PREFIX) for key in tensors):
-        tensors = {key.removeprefix(_MODEL_PREFIX): tensors[key] for key in tensors if key.startswith(_MODEL_PREFIX)}
+    prefix = comfy.model_detection.unet_prefix_from_state_dict(tensors) if diffusion_model else ""
+    tensors = {key.removeprefix(prefix): tensors[key] for key in tensors if key.startswith(prefix)} or tensors
     nbytes = sum(tensor.nbytes for tensor in tensors.values())
     listed = _json(metadata.pop(_HEADER_KEY, "{}"), "its header").get("layers", {})
-    companions: dict[str, dict[str, Tensor]] = {layer.removeprefix(_MODEL_PREFIX): {} for layer in listed}
+    companions: dict[str, dict[str, Tensor]] = {layer.removeprefix(prefix): {} for layer in listed}
     for key in list(tensors):
         layer, _, name = key.rpartition(".")
         if name == "scaled_fp8":
@@ -117,26 +129,30 @@ def read(path: str) -> Source:
             companions.setdefault(layer, {})[name] = tensors.pop(key)
     quantised = {}
     for layer, own in companions.items():
-        settings = listed.get(layer, listed.get(_MODEL_PREFIX + layer))
+        settings = listed.get(layer, listed.get(prefix + layer))
         if not isinstance(settings, dict):
             settings = _json(own["comfy_quant"].numpy().tobytes(), layer) if "comfy_quant" in own else {}
-        if (weight := tensors.get(f"{layer}.weight")) is not None:
-            quantised[weight.data_ptr()] = Quantisation(layer, settings, own)
+        key, how = f"{layer}.weight", Quantisation(layer, settings, own)
+        if layer in widened:
+            tensors[key] = how.widened(tensors[key]).bfloat16()
+        elif key in tensors:
+            quantised[tensors[key].data_ptr()] = how
     return Source(tensors, metadata, quantised, nbytes)
 
 
 def _mapped(path: str) -> tuple[dict[str, Tensor], dict[str, str]]:
-    if Path(path).suffix.lower() not in (".safetensors", ".sft"):
-        raise ValueError("only safetensors files can be quantised at load. Convert it, or use its own loader")
     try:
-        tensors, metadata = comfy.utils.load_torch_file(path, return_metadata=True)
+        tensors, metadata = comfy.utils.load_torch_file(path, safe_load=True, return_metadata=True)
     except Exception as error:
+        if not path.lower().endswith((".safetensors", ".sft")):
+            cause = f"ComfyUI's safe loader cannot read it ({type(error).__name__})"
+            raise ValueError(f"{cause}. Download it again, as .safetensors if you can") from None
         try:
             _native.LoraModel.from_checkpoint(path)  # Our own reader knows the usual causes, such as a saved web page.
         except ValueError as cause:
             raise ValueError(str(cause).removeprefix(f"{path}: ")) from None
         raise ValueError(f"it cannot be read ({error}). Check the file, or download it again") from None
-    return tensors, dict(metadata or {})
+    return {key: value for key, value in tensors.items() if isinstance(value, Tensor)}, dict(metadata or {})
 
 
 def _json(text: str | bytes, owner: str) -> dict[str, Any]:
