@@ -63,6 +63,12 @@ class Report:
     """Layers with a patch that was not applied, by reason."""
     unranged: dict[str, set[str]] = field(default_factory=dict)
     """Layers that had a LoRA outside its slot's range too, by slot and reason."""
+    unused: dict[str, set[str]] = field(default_factory=dict)
+    """Layers whose LoRAs were never seen to act although their block ran, by remedy."""
+    incomplete: set[str] = field(default_factory=set)
+    """A line for each file that fits the model only in part, or not at all."""
+    idle: list[str] = field(default_factory=list)
+    """A line for each slot whose range held no step."""
     placement: dict[str, Any] | None = None
     """The figures of the placement node's plan."""
     step_seconds: float | None = None
@@ -93,6 +99,10 @@ class Report:
         self.add_note(text)
         self.cautions.add(text)
 
+    def is_exact(self) -> bool:
+        """Whether every LoRA acted whole, unrounded and within its range."""
+        return not self._inexact()
+
     def headline(self) -> str:
         """What ran and how fast, in plain sentences on one line. It is empty if no step was made."""
         if self.step_seconds is None:
@@ -100,7 +110,7 @@ class Report:
         step = f"{self.step_seconds:.2f} s" if self.step_seconds >= 0.9995 else f"{1e3 * self.step_seconds:.3g} ms"
         ours = self.fused or (self.host_leaves and self.speed)  # Our kernels may run around the host's matmuls alone.
         ran = {"rust": "Fused blocks", "torch": "Compiled by torch"}.get(self.engine or "") if ours else None
-        ran = (ran or "ComfyUI's own blocks") + " with exact LoRAs" * bool(self.branches and not self.rounded)
+        ran = (ran or "ComfyUI's own blocks") + " with exact LoRAs" * bool(self.branches and self.is_exact())
         first = f"{ran}: {step} a step."
         if self.speed is None:
             return f"{first} Not timed against plain ComfyUI: {self.unmeasured}." if self.unmeasured else first
@@ -124,7 +134,7 @@ class Report:
     def lora_lines(self) -> list[str]:
         branches = f", as a branch on {_count(len(self.branches), 'layer')}" if self.branches else ""
         applied = [f"{_count(self.loras, 'LoRA')} applied{branches}"] if self.loras else []
-        return applied + _fates(self.merged, "merged", "layer") + self._inexact()
+        return applied + self.idle + _fates(self.merged, "merged", "layer") + self._inexact()
 
     def lora_headline(self) -> str:
         """How the LoRAs acted, in one plain sentence."""
@@ -141,6 +151,9 @@ class Report:
     def _inexact(self) -> list[str]:
         lines = _fates(self.skipped, "with a patch left out", "layer")
         lines += _fates(self.unranged, "not held to the range", "layer")
+        for remedy, paths in self.unused.items():
+            lines.append(f"{_count(len(paths), 'layer')} with a LoRA never ran, such as {min(paths)}: {remedy}")
+        lines += sorted(self.incomplete)
         if self.rounded:
             layers = _count(len(self.rounded), "layer")
             lines.append(f"merging rounded the patches of {layers} to 8 bits or fewer, which adds noise")

@@ -130,8 +130,7 @@ def assert_exact(patch, through=lambda patcher: patcher, reference=None):
     return report
 
 
-def on_torch(patcher):
-    return compiled(patcher, engine="torch", compile_transformer_only=True)
+ON_TORCH = {"engine": "torch", "compile_transformer_only": True}
 
 
 @pytest.fixture
@@ -149,9 +148,12 @@ def test_a_stock_loaders_lora_is_a_branch_on_the_torch_engine_even_where_the_wei
         )
         return patcher
 
-    report = assert_exact(patch, on_torch)
+    base = zoo.model(WAN)
+    expected = zoo.sample(WAN, patch(base))
+    assert relative_error(zoo.sample(WAN, compiled(patch(base), **ON_TORCH, lora_mode="branch")), expected) < TOLERANCE
+    report = last_report()
     assert report.branches == set(zoo.linears(WAN)) and report.fused == {"blocks.0"}
-    assert report.merged == {"other code reads the weight": {"blocks.0.ffn.0"}} and not report.rounded
+    assert report.merged == {"other code reads the weight": {"blocks.0.ffn.0"}} and report.is_exact()
 
 
 def test_the_stack_chains_with_itself_and_with_the_bypass_loader():
@@ -218,8 +220,7 @@ def test_convolutions_norms_and_tables_are_patched_without_a_reload():
 
     def patch(patcher):
         patcher = stacked(patcher, (zoo.lora(WAN, layers=["head.head"]), {"strength": 1e-9}))
-        patcher.add_patches({f"diffusion_model.{key}": (diff,) for key, diff in diffs.items()})
-        return patcher
+        return stacked(patcher, Checkpoint({f"diffusion_model.{key}.diff": diff for key, diff in diffs.items()}))
 
     assert not assert_exact(patch, reference=lambda _: zoo.load(summed)).merged
 

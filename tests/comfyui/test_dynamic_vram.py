@@ -14,6 +14,7 @@ from helpers import EFFECT, TOLERANCE, compiled, leaf_count, with_seeded_lora
 from lorasafe import _native
 from lorasafe.comfyui.fused.context import Context
 from lorasafe.comfyui.fused.runner import Prepared
+from lorasafe.comfyui.host import quantised_tensors
 from lorasafe.comfyui.sampling import session
 from lorasafe.comfyui.weights import norms
 from lorasafe.lab.comfyui import zoo
@@ -121,16 +122,17 @@ def test_patches_are_added_changed_and_removed(dynamic, weights, fate):
     assert base.is_dynamic() and memory.faults and not memory.pins
 
 
-def test_a_forward_that_goes_around_ours_sees_the_lora_and_leaves_none_behind(dynamic):
+@pytest.mark.parametrize("weights", ["f32", "fp8", "scaled_fp8"])
+def test_a_forward_that_goes_around_ours_sees_the_lora_and_leaves_none_behind(dynamic, weights):
     def run(patcher):
         leaf = patcher.model.diffusion_model.get_submodule(PROJ)
         leaf.forward = lambda x: torch.tanh(type(leaf).forward(leaf, x))
         return sample(patcher)
 
-    stored = checkpoint(SPEC)
-    expected, unpatched = run(with_seeded_lora(load(stored), SPEC)), run(load(stored))
+    stored = checkpoint(SPEC, weights)
+    expected, unpatched = run(with_seeded_lora(load(stored.widened()), SPEC)), run(load(stored.widened()))
     dynamic("kept")
-    base = load(stored)
+    base = load(stored, torch.float32)
     assert relative_error(run(compiled(with_seeded_lora(base, SPEC))), expected) < TOLERANCE
     assert last_report().merged == {"other code reads the weight": {PROJ}}
     assert relative_error(run(base), unpatched) < TOLERANCE
@@ -240,3 +242,43 @@ def test_a_weight_is_fetched_once_for_all_chunks_if_there_is_room_to_hold_it(dyn
     assert relative_error(zoo.sample(family, compiled(with_lora(base, file), fullgraph=True)), expected) < TOLERANCE
     assert last_report().fused and not memory.pins
     assert (memory.faults <= plain) == room
+
+
+def int8_kernel(layer, read):
+    """Another pack's `forward`, which multiplies the codes of the weight that `read` gives."""
+
+    def forward(x):
+        weight = read(layer, x)
+        group = weight._params.convrot_groupsize
+        return quantised_tensors.int8_linear(x, weight._qdata, weight._params.scale, layer.bias, group)
+
+    return forward
+
+
+def fetched(layer, x):
+    weight, bias, stream = comfy.ops.cast_bias_weight(layer, x, offloadable=True, want_requant=True)
+    copy = weight.clone()
+    comfy.ops.uncast_bias_weight(layer, weight, bias, stream)
+    return copy
+
+
+@pytest.mark.parametrize("read", [fetched, lambda layer, _: layer.weight], ids=["fetched", "as stored"])
+def test_a_kernel_that_reads_the_codes_gets_what_it_would_in_plain_comfyui_or_a_warning(dynamic, read):
+    family, path = zoo.FAMILIES["wan"].resized(num_layers=1), "blocks.0.ffn.0"
+    stored, file = zoo.checkpoint(family, "int8"), zoo.lora(family, size=1.0, layers=[path])
+    dynamic("kept")
+
+    def run(strength, ours):
+        patcher = with_lora(zoo.load(stored), file, strength)
+        layer = patcher.model.diffusion_model.get_submodule(path)
+        layer.forward = int8_kernel(layer, read)
+        return zoo.sample(family, compiled(patcher) if ours else patcher)
+
+    without, plain, ours = run(0, False), run(1, False), run(1, True)
+    assert relative_error(ours, plain) < 0.005
+    if read is fetched:
+        assert relative_error(plain, without) > 0.05 and last_report().rounded == {path} and not last_report().unused
+    else:
+        assert torch.equal(plain, without), "plain ComfyUI loses the LoRA too"
+        (warning,) = (line for line in last_report().warnings() if "never ran" in line)
+        assert path in warning and "--disable-dynamic-vram" in warning

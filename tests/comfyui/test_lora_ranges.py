@@ -1,11 +1,23 @@
 """Strengths that change during a run: a slot's range of sampling, and hooks."""
 
+import functools
+
 import comfy.hooks
+import comfy.latent_formats
 import comfy.model_patcher
+import comfy.samplers
 import pytest
 import torch
+from comfy.patcher_extension import WrappersMP
+from comfy_extras import nodes_flux
+from comfy_extras.nodes_easycache import EasyCacheNode, LazyCacheNode
+from comfy_extras.nodes_model_advanced import ModelSamplingSD3
+from comfy_extras.nodes_model_merging import ModelMergeSimple
+from comfy_extras.nodes_torch_compile import TorchCompileModel
 from helpers import EFFECT, TOLERANCE, compiled
-from lorasafe.comfyui.host import editor
+from lorasafe.comfyui.lora.ranges import SlotStrength
+from lorasafe.comfyui.lora.schedule import Schedule
+from lorasafe.comfyui.sampling.ranges import RELOADED
 from lorasafe.engine.torch_compile import compiler
 from lorasafe.lab.comfyui import seeded, zoo
 from lorasafe.lab.comfyui.seeded import with_lora
@@ -69,34 +81,158 @@ def test_a_slot_acts_inside_its_range_and_not_outside_step_by_step(way, monkeypa
         assert errors[inside] < TOLERANCE and errors[not inside] > EFFECT
 
 
-def test_a_merged_slot_says_on_the_node_that_its_range_is_lost_and_is_left_out_of_a_run_outside_it(monkeypatch):
-    shown, base, file = [], zoo.model(WAN), zoo.lora(WAN, size=0.1)
-    monkeypatch.setattr(editor, "show", lambda node, text: shown.append((node, text)))
-    ours = compiled(stacked(base, (file, RANGE), unique_id="5"), engine="torch", lora_mode="merge")
-    monkeypatch.setattr(compiler.Compiler, "run", lambda _, __, forward, args, kwargs: forward(*args, **kwargs))
-    for percents, reference, lost in (
-        (PERCENTS, with_lora(base, file), True),
-        (PERCENTS[1:4], with_lora(base, file), False),
-        (PERCENTS[4:], base, False),
-    ):
-        schedule = sigmas(base, percents)
-        output = zoo.sample(WAN, ours, sigmas=schedule)
-        said = "not held to the range: lora_1, which is merged (lora_mode is merge)" in dict(shown)["5"]
-        assert said == lost and relative_error(output, zoo.sample(WAN, reference, sigmas=schedule)) < TOLERANCE
+def step_outputs(family, patcher, schedule, cfg=1.0, **prompt):
+    """The prediction at each sigma for one and the same input, so that only a cache can carry anything over."""
+    outputs = []
+
+    def probe(model, x, sigmas, extra_args, **_):
+        outputs.extend(model(x, sigma[None], **extra_args) for sigma in sigmas[:-1])
+        return x
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(comfy.samplers, "sampler_object", lambda _: comfy.samplers.KSAMPLER(probe))
+        zoo.sample(family, patcher, sigmas=schedule, cfg=cfg, positive=zoo.conditioning(family, **prompt))
+    return outputs
 
 
-def test_a_layer_that_runs_before_sampling_is_named_as_outside_the_range():
-    family = zoo.FAMILIES["h3"].resized(num_layers=1)
+def assert_held(family, base, file, around=lambda patcher: patcher, ours=lambda patcher: patcher, **prompt):
+    """Each step is plain ComfyUI's, with the file inside the range and without it outside. `around` adds to both."""
+    schedule = sigmas(base, PERCENTS)
+    schedule[0] = min(schedule[0], float(base.get_model_object("model_sampling").sigma_max))
+    references = [step_outputs(family, around(it), schedule, **prompt) for it in (base, with_lora(base, file))]
+    patcher = ours(around(stacked(base, (file, RANGE))))
+    for _ in range(2):  # The second run starts from whatever the first left loaded.
+        for step, output in enumerate(step_outputs(family, patcher, schedule, **prompt)):
+            errors = [relative_error(output, reference[step]) for reference in references]
+            assert errors[INSIDE[step]] < TOLERANCE and errors[not INSIDE[step]] > EFFECT, (step, errors)
+    report = last_report()
+    assert not report.unranged and not report.unused
+    assert torch.equal(step_outputs(family, around(base), schedule, **prompt)[1], references[0][1])
+    return report
+
+
+def model_merge(patcher, ours_first):
+    other = zoo.load(zoo.checkpoint(WAN, seed=3))
+    return ModelMergeSimple().merge(*((patcher, other) if ours_first else (other, patcher)), 0.5)[0]
+
+
+def with_weight_wrapper(patcher):
+    patcher = patcher.clone()
+    patcher.add_weight_wrapper("diffusion_model.blocks.0.ffn.2.weight", lambda weight: 1.1 * weight)
+    patcher.set_model_compute_dtype(torch.float32)
+    return patcher
+
+
+def beside_the_stock_compile_node(patcher):
+    return TorchCompileModel.execute(patcher, "eager")[0]
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        {"ours": functools.partial(compiled, lora_mode="merge")},
+        {"around": functools.partial(model_merge, ours_first=True)},
+        {"around": functools.partial(model_merge, ours_first=False)},
+        {"around": with_weight_wrapper},
+        {"ours": beside_the_stock_compile_node},
+    ],
+    ids=["lora_mode", "first of a merge", "second of a merge", "weight wrapper", "stock compile node"],
+)
+def test_a_range_holds_on_layers_that_comfyui_merges(way, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda model, **_: model)
+    report = assert_held(WAN, zoo.model(WAN), every_kind(), **way)
+    assert report.merged and RELOADED in report.notes
+
+
+@pytest.mark.parametrize("name", ["h3", "ltx2"])
+def test_a_range_holds_on_layers_that_prepare_the_prompt_before_sampling(name):
+    family = zoo.FAMILIES[name].resized(num_layers=1)
     if not family.runs_here():
         pytest.skip("this ComfyUI lacks the family")
-    base, file = zoo.model(family), zoo.lora(family, size=0.1)
-    ours = stacked(base, (file, {"end": 0.1}))
-    zoo.sample(family, ours)
-    (early,) = last_report().unranged.values()
-    assert early == {path for path in zoo.linears(family) if path.startswith(("condition_proj", "token_refiner"))}
+    early = [path for path in zoo.linears(family) if "token_refiner" in path or "connector" in path]
+    report = assert_held(family, zoo.model(family), zoo.lora(family, size=0.5, layers=early), ours=compiled)
+    assert report.branches == set(early) and report.fused and not report.merged
 
-    late = zoo.sample(family, ours, sigmas=[0.5, 0])
-    assert not last_report().unranged and relative_error(late, zoo.sample(family, base, sigmas=[0.5, 0])) < TOLERANCE
+
+def test_a_range_holds_through_the_cache_of_references_k_and_v():
+    if not hasattr(nodes_flux, "FluxKVCache"):
+        pytest.skip("this ComfyUI has no FluxKVCache")
+    klein, reference = zoo.FAMILIES["klein"], noise("reference", 0, 1, 128, 8, 8)
+    around = {"around": lambda patcher: nodes_flux.FluxKVCache.execute(patcher)[0], "ours": compiled}
+    assert assert_held(
+        klein, zoo.model(klein), zoo.lora(klein, size=0.2), **around, reference_latents=[reference]
+    ).fused
+
+
+@pytest.mark.parametrize("node", [EasyCacheNode, LazyCacheNode])
+def test_a_step_cache_does_not_carry_a_lora_past_its_range(node):
+    base, file = zoo.model(WAN), zoo.lora(WAN, size=0.2)
+    schedule = sigmas(base, (0, 0.1, 0.2, 0.3, 0.4, 1))
+
+    def last_step(patcher):
+        steps, cached = [], node.execute(patcher, 100.0, 0.0, 1.0, False)[0]
+        zoo.sample(WAN, cached, sigmas=schedule, callback=lambda _, denoised, x, __: steps.append((x, denoised)))
+        x, denoised = steps[-1]
+        inputs = {
+            "input": x,
+            "timestep": torch.tensor(schedule[-2:-1]),
+            "c": {"c_crossattn": zoo.conditioning(WAN)[0][0]},
+        }
+        return relative_error(denoised, replayed(base, inputs))
+
+    assert last_step(base) > EFFECT, "the cache skips that step"
+    assert last_step(stacked(base, (file, {"end": 0.35}))) < TOLERANCE
+
+
+def test_a_range_holds_on_a_large_convolution_with_no_reload():
+    family = zoo.FAMILIES["wan"].resized(((1100, 1, 2, 2),), num_layers=1, in_dim=1100, out_dim=1100)
+    name, shape = "diffusion_model.patch_embedding", zoo.shapes(family)["patch_embedding.weight"]
+    assert shape.numel() > 1 << 20
+    down, up = noise("down", 0, 4, *shape[1:]) / 66, noise("up", 0, shape[0], 4, 1, 1, 1) / 5
+    file, base = Checkpoint({f"{name}.lora_down.weight": down, f"{name}.lora_up.weight": up}), zoo.model(family)
+    base.add_object_patch("latent_format", comfy.latent_formats.LatentFormat())
+    report = assert_held(family, base, file)
+    assert not report.merged and not report.notes
+
+
+@pytest.mark.parametrize("wrapper", [WrappersMP.PREDICT_NOISE, WrappersMP.CALC_COND_BATCH])
+def test_a_range_holds_on_a_layer_that_is_called_before_the_model(wrapper):
+    """As a ControlNet does that borrows the model's embedders. Its node comes before ours."""
+    base, seen = zoo.model(WAN), []
+    layer, x = base.model.diffusion_model.blocks[0].ffn[0], noise("x", 0, 1, 2, 256)
+    plain = layer(x)
+    base.add_wrapper(wrapper, lambda call, *args: seen.append(relative_error(layer(x), plain) > EFFECT) or call(*args))
+    zoo.sample(WAN, stacked(base, (zoo.lora(WAN, size=0.2), RANGE)), sigmas=sigmas(base, PERCENTS))
+    assert tuple(seen) == INSIDE and not last_report().warnings()
+
+
+def test_what_another_node_makes_of_a_layer_before_sampling_is_named_as_outside_the_range():
+    base = zoo.model(WAN)
+    layer = base.model.diffusion_model.blocks[0].ffn[0]
+    base.add_wrapper(WrappersMP.SAMPLER_SAMPLE, lambda call, *args: (layer(noise("x", 0, 1, 2, 256)), call(*args))[1])
+    zoo.sample(WAN, stacked(base, (zoo.lora(WAN), RANGE)), sigmas=sigmas(base, PERCENTS))
+    assert list(last_report().unranged.values()) == [{"blocks.0.ffn.0"}] and "exact" not in last_report().headline()
+
+
+@pytest.mark.parametrize("shift", [1.0, 3.0, 8.0])
+def test_a_step_on_an_end_of_the_range_is_inside_it(shift):
+    base = ModelSamplingSD3().patch(zoo.model(WAN), shift)[0]
+    sampling = base.get_model_object("model_sampling")
+    schedule = comfy.samplers.calculate_sigmas(sampling, "simple", 10)
+    for step in range(1, 10):
+        ranges = Schedule(sampling, schedule, [SlotStrength(1, step / 10, step / 10)])
+        inside = [ranges.move_to(float(sigma)) or bool(ranges.current) for sigma in schedule[:-1]]
+        assert inside == [other == step for other in range(10)]
+
+
+@pytest.mark.parametrize("mode", ["auto", "merge"])
+def test_a_slot_whose_range_holds_no_step_is_reported_as_idle(mode):
+    base, steady = zoo.model(WAN), zoo.lora(WAN, 2, layers=["head.head"])
+    ours = stacked(base, steady, (zoo.lora(WAN, size=0.2), {"end": 0.5}), lora_mode=mode)
+    output, report = zoo.sample(WAN, ours, sigmas=[0.4, 0.2, 0]), last_report()
+    assert relative_error(output, zoo.sample(WAN, with_lora(base, steady), sigmas=[0.4, 0.2, 0])) < TOLERANCE
+    assert report.loras == 1 and report.branches.union(*report.merged.values()) == {"head.head"}
+    assert "lora_2 did nothing: no step of this run is in its range, 0 to 0.5" in report.lines()
 
 
 SPEC = Spec("flux1", hidden=256)

@@ -47,7 +47,7 @@ def test_what_outlives_a_block_is_allocated_with_the_planner_paused(monkeypatch)
     file = lora(SPEC, layers=set(SPEC.linears()) - {PROJ})
     file.tensors |= {f"diffusion_model.{PROJ}.lokr_w{n}": noise("w", n, size, size) for n, size in ((1, 4), (2, 32))}
     ours = compiled(with_lora(model(SPEC, "fp8"), file))
-    sample(ours, callback=lambda *_: ours.model.diffusion_model.get_submodule(PROJ).weight.sum())
+    sample(ours, callback=lambda *_: ours.model.diffusion_model.get_submodule(PROJ).weight.clone())
     assert seen == {"_pack": {1}, "_measure": {1}, "merged": {1}}
 
 

@@ -57,7 +57,7 @@ def test_a_range_rides_on_the_patches_and_its_limits_are_said(base):
     model, _, report = stacked(base, on_proj(), strength_1=0.5, start_1=0.25, end_1=0.75, blocks_1="double_blocks=3")
     (strength,) = strengths(model)
     assert (strength, strength.start, strength.end, strength.slot) == (1.5, 0.25, 0.75, "lora_1")
-    assert "from 0.25 to 0.75 of sampling" in report and "a saved or merged model" in report
+    assert "from 0.25 to 0.75 of sampling" in report and "a saved model" in report
 
 
 @pytest.mark.parametrize(

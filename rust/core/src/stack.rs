@@ -20,6 +20,7 @@ const MERGE_TOKENS: usize = 1024;
 /// A layer that is this many times wider one way than the other makes modulations, from one token or a few.
 const MODULATION_ASPECT: usize = 16;
 /// The most values of a parameter, other than a linear layer's weight, of which we keep a patched copy for the run.
+/// One with a range has a copy at any size, since merging would reload the model at each end of the range.
 const SMALL_PARAMETER: usize = 1 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -81,8 +82,6 @@ pub struct Stack {
     pub outputs: usize,
     /// Absent for all but a linear layer's weight: a bias, a norm's scale, a convolution, a table.
     pub inputs: Option<usize>,
-    /// The host would record its patches and never apply them.
-    pub host_ignores: bool,
     pub patches: Vec<Patch>,
     /// Patches that hooks may apply on top of those during the run.
     pub later: Vec<Patch>,
@@ -104,14 +103,22 @@ pub enum Effect {
     Unknown,
 }
 
+/// What may change a patch's strength during the run.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Switch {
+    Always,
+    Range,
+    Hook,
+}
+
 #[derive(Debug, Clone, Deserialize)]
 pub struct Patch {
     /// What it is, for the report.
     pub kind: String,
     pub effect: Effect,
     pub strength: f64,
-    /// Its strength changes during the run.
-    pub switched: bool,
+    pub switch: Switch,
     /// What the weight is multiplied by before the patch is added.
     pub strength_model: f64,
     /// The axis, start and length of the part of the weight that it patches.
@@ -190,7 +197,7 @@ impl Stack {
     /// model too, since merging into one reloads them all. A layout that we do not know is taken to be quantised.
     fn is_protected(&self) -> bool {
         let is_narrow = |name: &String| Storage::from_name(name).is_none_or(Storage::is_narrow);
-        let switched = self.patches.iter().any(|patch| patch.switched);
+        let switched = self.patches.iter().any(|patch| patch.switch != Switch::Always);
         self.run.mode == Mode::Branch || switched || self.run.storages.iter().any(is_narrow)
     }
 
@@ -239,18 +246,16 @@ pub fn combine(stack: &Stack) -> Outcome {
 }
 
 fn assign(stack: &Stack) -> Outcome {
-    if stack.host_ignores {
-        return small_parameter(stack);
-    }
     if stack.run.mode == Mode::Merge {
         return stack.all_to_host("lora_mode is merge");
     }
     if stack.run.traced && !stack.is_protected() {
         return stack.all_to_host("faster under torch.compile");
     }
+    let has_range = stack.patches.iter().any(|patch| patch.switch == Switch::Range);
     match stack.inputs {
         Some(inputs) => matrix(stack, inputs),
-        None if stack.outputs > SMALL_PARAMETER => stack.all_to_host("not a linear layer's weight"),
+        None if stack.outputs > SMALL_PARAMETER && !has_range => stack.all_to_host("not a linear layer's weight"),
         None => small_parameter(stack),
     }
 }
@@ -344,7 +349,7 @@ mod tests {
             kind,
             effect,
             strength: 1.0,
-            switched: false,
+            switch: Switch::Always,
             strength_model: 1.0,
             offset: None,
             up,
@@ -355,7 +360,7 @@ mod tests {
     }
 
     fn switched(effect: Effect, rank: usize) -> Patch {
-        Patch { switched: true, ..patch(effect, rank) }
+        Patch { switch: Switch::Range, ..patch(effect, rank) }
     }
 
     fn stack(mode: Mode, storage: &str, patches: Vec<Patch>) -> Stack {
@@ -367,7 +372,7 @@ mod tests {
             gpu: None,
         };
         let path = "blocks.0.attention.out".into();
-        Stack { run, path, outputs: WIDTH, inputs: Some(WIDTH), host_ignores: false, patches, later: vec![], hooks: 0 }
+        Stack { run, path, outputs: WIDTH, inputs: Some(WIDTH), patches, later: vec![], hooks: 0 }
     }
 
     /// Each patch's stage: host, fold or branch.
@@ -457,11 +462,11 @@ mod tests {
     }
 
     #[test]
-    fn other_parameters_are_folded_if_they_are_small_or_the_host_would_ignore_them() {
+    fn other_parameters_are_folded_if_they_are_small_or_have_a_range() {
         let small = Stack { inputs: None, ..stack(Mode::Auto, "bfloat16", vec![patch(Effect::Adds, 4)]) };
         let large = Stack { outputs: SMALL_PARAMETER + 1, ..small.clone() };
         let merging = Stack { run: Run { mode: Mode::Merge, ..small.run.clone() }, ..small.clone() };
         assert_eq!([&small, &large, &merging].map(stages), ["f", "h", "h"]);
-        assert_eq!([large, merging].map(|other| stages(&Stack { host_ignores: true, ..other })), ["f", "f"]);
+        assert_eq!(stages(&Stack { patches: vec![switched(Effect::Adds, 4)], ..large }), "f");
     }
 }

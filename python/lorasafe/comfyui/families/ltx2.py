@@ -327,6 +327,7 @@ FAMILY = Family(
     block_lists=("transformer_blocks",),
     block_types=(BLOCK,),
     sizes_from_shapes=_sizes_from_shapes,
+    optional_layers=("audio", "audio_(attn|ff)", "audio_to_video", "video_to_audio", r"\.(attn1|attn2|ff)\."),
     footprint=Footprint(
         latent_in=("patchify_proj",),
         text_in=("caption_projection.linear_1", "transformer_blocks.0.attn2.to_k"),

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from types import MethodType
 from typing import Any
 
 from lorasafe.comfyui.fused import first_use
 from lorasafe.comfyui.fused.context import Context
 from lorasafe.comfyui.fused.family import Family
 from lorasafe.comfyui.fused.runner import BlockRunner, FindLeaf
-from lorasafe.comfyui.host.swaps import cover
+from lorasafe.comfyui.host.swaps import notice_calls
 
 TAKEN_OVER = "another node runs the block its own way"
 
@@ -69,15 +68,5 @@ class BlockRunners:
             # The MLP's last leaf, and the one before it: the host may multiply by the last one without calling it.
             last = max(range(len(leaves)), key=lambda index: leaves[index].in_features)
             for leaf in leaves[max(last - 1, 0) : last + 1]:
-                self._notice_calls(path, leaf)
+                notice_calls(self._undo, leaf, self._used, path)  # A program calls no native leaf.
         return runner
-
-    def _notice_calls(self, path: str, leaf: Any) -> None:
-        """A program calls no native leaf, so this costs it nothing. A forward hook would send the leaf to the host."""
-        used = self._used
-
-        def noticed(module: Any, *args: Any, **kwargs: Any) -> Any:
-            used.add(path)
-            return type(module)._call_impl(module, *args, **kwargs)
-
-        cover(self._undo, leaf, "_call_impl", MethodType(noticed, leaf))

@@ -112,6 +112,8 @@ class Family:
     """The blocks of a checkpoint with these tensors, or none if it is another family's."""
     accepts: Callable[[Any], bool] = lambda _: True
     """Whether a model of one of those classes really is of this family."""
+    optional_layers: tuple[str, ...] = ("audio",)
+    """A regular expression for each group of layers that a block may leave out together, as a silent video does."""
     footprint: Footprint | None = None
     """Its layers around the blocks. Without this it cannot be placed."""
     typical: Sequence[tuple[str, BlockType, Any]] = ()

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import comfy.ops
@@ -66,6 +68,10 @@ class LeafRunner(inspection.Swapped):
                     self.on_host_error(self)
                 raise
         return add_branch(y, x, self.branch(Packing(x.device, x.dtype, x.dtype)))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A copy of the layer has the LoRAs in its weight, and so gets its class's `forward`."""
+        return MethodType(type(self.module).forward, copy.deepcopy(self.module, memo))
 
     def fused(self, x: Tensor, around: Around) -> Tensor | None:
         """The layer's output with the work `around` it, in one region; or `None` if the module has to be called."""
@@ -151,6 +157,7 @@ class _Lender:
     def borrow(self, x: Tensor) -> Leaf | AbstractContextManager[Leaf]:
         comfy.ops.run_every_op()  # Raises if the user has cancelled.
         runner = self._runner
+        runner.was_called = True
         if runner.stack and runner.stack.fold:
             return self._folded(runner.stack.fold, x)
         lent = runner.layout.in_place(runner.module, x)

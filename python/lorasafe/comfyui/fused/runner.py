@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable
 from contextlib import nullcontext
+from types import MethodType
 from typing import Any
 
 import torch
@@ -131,6 +133,9 @@ class BlockRunner(inspection.Swapped):
             self.falls_back(str(error), args, kwargs)
         with call.answered():
             return self._on_the_host(args, kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.previous or MethodType(type(self.block).forward, self.block), memo)
 
     def falls_back(self, reason: str, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> None:
         """Reports that the host runs this block, or raises if the node's inputs forbid that."""

@@ -121,6 +121,8 @@ class Tuner(Ways):
             undo.enter_context(planned.executor.unreported())
             undo.callback(trials.close)
             undo.callback(set_way_of_leaves, planned, FUSED)
+            for leaf in planned.leaves.values():  # A trial is no use of a layer.
+                undo.callback(setattr, leaf, "was_called", leaf.was_called)
             if Report.READ_DIRECTLY not in report.merged:  # The host's block may read a weight that ours does not.
                 undo.callback(report.merged.pop, Report.READ_DIRECTLY, None)
             try:

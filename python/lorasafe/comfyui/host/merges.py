@@ -1,18 +1,50 @@
-"""Failures inside ComfyUI's merging. Its adapters catch every exception, log it, and leave the weight unpatched."""
+"""How ComfyUI merges a patch into a weight, and how that fails: its adapters only log every exception."""
 
 from __future__ import annotations
 
 import logging
 import sys
 import uuid
+import zlib
 from contextlib import ExitStack
 from typing import Any
 
+import comfy.float
 import comfy.lora
+import comfy.utils
 import comfy.weight_adapter
 import torch
+from comfy.quant_ops import QuantizedTensor
 
 from lorasafe.comfyui.host.swaps import cover
+
+
+def rounded(layer: Any, key: str, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`values` in `dtype`, rounded as ComfyUI rounds a merged weight. A quantised layer's dtype means its format."""
+    seed = zlib.crc32(key.encode())
+    if isinstance(layer.weight, QuantizedTensor) and dtype == layer.weight.dtype:
+        return layer.set_weight(values, seed=seed, return_weight=True)
+    return comfy.float.stochastic_rounding(values, dtype, seed=seed)
+
+
+def is_packed_gguf(layer: Any) -> bool:
+    """Whether it is ComfyUI-GGUF's, with a weight that stays packed and carries its patches for each use."""
+    return hasattr(layer, "is_ggml_quantized") and layer.is_ggml_quantized(weight=layer.weight, bias=layer.weight)
+
+
+def with_gguf_patch(packed: Any, key: str, adapter: Any) -> torch.Tensor:
+    """Such a weight with one more patch. It shares its bytes with `packed`, which does not change."""
+    weight = packed.as_subclass(type(packed))
+    vars(weight).update(vars(packed), patches=[*packed.patches, ([(1.0, adapter, 1.0, None, None)], key)])
+    return weight
+
+
+def merge_ignored(patcher: Any, key: str, patches: list[Any]) -> None:
+    """Merges `patches` into a parameter that ComfyUI's loading passes over. Unloading the model undoes it."""
+    if key not in patcher.backup:
+        with ExitStack() as undo:
+            cover(undo, patcher, "patches", {key: patches})
+            patcher.patch_weight_to_device(key, device_to=comfy.utils.get_attr(patcher.model, key).device)
 
 
 class _Log:

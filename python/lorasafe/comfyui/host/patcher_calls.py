@@ -15,7 +15,7 @@ from comfy.model_patcher import ModelPatcher
 
 LOADS = ("load", "partially_load", "patch_model")
 UNLOADS = ("partially_unload", "unpatch_model", "patch_weight_to_device")
-OTHERS = ("patch_hooks", "unpatch_hooks", "add_patches", "get_key_patches", "model_state_dict", "pre_run")
+OTHERS = ("patch_hooks", "unpatch_hooks", "add_patches", "get_key_patches", "unpin_weight", "pre_run")
 
 Around = Callable[[Any, str], AbstractContextManager[object]]
 

@@ -24,6 +24,7 @@ from torch import Tensor, nn
 from lorasafe.comfyui.host.clones import clone_whole, copy_attributes
 from lorasafe.comfyui.host.places import RAM, Layout, can_stream, placed_dtype, stored_bytes
 from lorasafe.engine.placement.routing import current
+from lorasafe.engine.tensors import stored_parameters
 
 EVERYTHING, NOTHING = 1e32, 0.1
 """The memory limits at which ComfyUI keeps every module, and none. It reads zero as no limit."""
@@ -64,7 +65,8 @@ def _is_placed(model: Any) -> bool:
 
 
 def _held(module: nn.Module, device: torch.device, recurse: bool = False) -> int:
-    return sum(stored_bytes(tensor) for tensor in module.parameters(recurse) if tensor.device == device)
+    tensors = {tensor for part in (module.modules() if recurse else [module]) for _, tensor in stored_parameters(part)}
+    return sum(stored_bytes(tensor) for tensor in tensors if tensor.device == device)
 
 
 def _evict(model: nn.Module, device: torch.device, wanted: float) -> int:

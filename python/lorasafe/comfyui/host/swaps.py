@@ -1,6 +1,7 @@
 """Sets an instance attribute for a while, on an object that other code patches too, and undoes that safely."""
 
 from contextlib import ExitStack
+from types import MethodType
 from typing import Any
 
 
@@ -18,3 +19,19 @@ def cover(undo: ExitStack, owner: Any, name: str, ours: Any) -> None:
     own = vars(owner)
     undo.callback(restore, own, name, ours, own.get(name))
     own[name] = ours
+
+
+def notice_calls(undo: ExitStack, module: Any, called: set[str], name: str) -> None:
+    """Adds `name` to `called` at each call of `module`. A forward hook would keep its block from being fused."""
+
+    def noticed(module: Any, *args: Any, **kwargs: Any) -> Any:
+        called.add(name)
+        return type(module)._call_impl(module, *args, **kwargs)
+
+    cover(undo, module, "_call_impl", MethodType(noticed, module))
+
+
+def wrap_first(model_options: dict[str, Any], kind: str, key: str, wrapper: Any) -> None:
+    """Adds one of ComfyUI's wrappers to a run's options, outside all those that other nodes have added."""
+    wrappers = model_options["transformer_options"].setdefault("wrappers", {})
+    wrappers[kind] = {key: [wrapper], **wrappers.get(kind, {})}

@@ -46,6 +46,7 @@ def twin(patcher: Any, patches: dict[str, list[Any]], hook_patches: dict[Any, An
     ancestor = next((other for other in _ancestors(patcher) if _loads_the_same(other, clone, signature)), None)
     undo, before = ExitStack(), dict(vars(clone))
     _clone_with_every_patch(undo, clone, patcher)
+    cover(undo, clone, "get_key_patches", patcher.get_key_patches)
     if ancestor is not None:
         # When the twin dies, ComfyUI has its parent look after the loaded weights, using the parent's patches.
         clone.parent, clone.patches_uuid = ancestor, ancestor.patches_uuid
@@ -67,12 +68,24 @@ def twin(patcher: Any, patches: dict[str, list[Any]], hook_patches: dict[Any, An
         changed = (name for name, value in vars(clone).items() if name not in before or value is not before[name])
         copy_attributes(clone, patcher, [name for name in changed if name not in hosts_own])
         if ancestor is None:
+            signature = _signature(clone) if clone.patches is not before["patches"] else signature
             setattr(model, _LAST, _Loaded(signature, clone.patches_uuid, model.model_loaded_weight_memory))
         if others := clone.get_additional_models_with_key("multigpu"):
             patcher.set_additional_models("multigpu", others)  # They are loaded, so someone must hold them.
         # A patcher that dies ejects and unpins what all clones share, perhaps in the middle of another's run.
         clone.eject_model()
         clone.pinned = set()
+
+
+def load_again(loaded: Any, patches: dict[str, list[Any]]) -> None:
+    """Gives a twin other patches in the middle of a run, and has ComfyUI merge them in the memory that it has now."""
+    loaded.patches, loaded.patches_uuid = loaded.patches | patches, uuid.uuid4()
+    loaded.patches = {key: list(entries) for key, entries in loaded.patches.items() if entries}
+    model = loaded.model
+    spare = getattr(model, "model_offload_buffer_memory", 0) if model.model_lowvram else 1e32
+    hooks = loaded.current_hooks
+    loaded.partially_load(loaded.load_device, spare)
+    loaded.apply_hooks(hooks)
 
 
 def _clone_with_every_patch(undo: ExitStack, clone: Any, patcher: Any) -> None:

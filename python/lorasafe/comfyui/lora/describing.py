@@ -11,10 +11,11 @@ from comfy.weight_adapter import LoRAAdapter
 from torch.nn import Linear
 
 from lorasafe.comfyui.host.clones import unpatched_module
+from lorasafe.comfyui.lora import tables
 from lorasafe.comfyui.lora.adapters import DoRAAdapter, magnitude_of
 from lorasafe.comfyui.lora.merged import PREFIX
 from lorasafe.comfyui.lora.rotations import RotationAdapter
-from lorasafe.comfyui.lora.schedule import Switched
+from lorasafe.comfyui.lora.schedule import Switched, Window
 from lorasafe.comfyui.weights.layouts import layout_of, storage_once_loaded
 from lorasafe.engine.branch import ALWAYS
 from lorasafe.engine.tensors import DTYPE_NAMES, PLAIN_TENSORS
@@ -42,30 +43,29 @@ def parameter(patcher: Any, key: str) -> dict[str, Any] | str:
     module = unpatched_module(patcher, path)
     if module is None or any(f"{key}.".startswith(f"{other}.") for other in patcher.object_patches):
         return "replaced layer"
-    # ComfyUI loads and patches only the parameters of modules that have no others below them.
-    has_layers = any(next(child.parameters(), None) is not None for child in module.children())
+    has_layers = tables.has_layers(module)
     if not has_layers and any(other.startswith(f"{path}.") for other in patcher.object_patches):
         return "replaced layer"
 
     layout = layout_of(module)
     if layout and name == "weight":
         sizes = {"outputs": module.out_features, "inputs": module.in_features}
-        return {"storage": storage_once_loaded(module, layout, patcher), "host_ignores": False, **sizes}
+        return {"storage": storage_once_loaded(module, layout, patcher), **sizes}
     value = module._parameters.get(name, module._buffers.get(name))
     is_plain = type(value) in PLAIN_TENSORS or hasattr(value, "tensor_type")  # The latter is ComfyUI-GGUF's.
     is_foreign = layout is None and hasattr(module, "in_features") and not has_layers and type(module) is not Linear
     if is_foreign or not (is_plain and value.is_floating_point()) or hasattr(module, f"convert_{name}"):
         return f"{type(module).__name__} layer"
-    ignored = has_layers or name in module._buffers
-    return {"storage": DTYPE_NAMES[value.dtype], "outputs": value.numel(), "inputs": None, "host_ignores": ignored}
+    return {"storage": DTYPE_NAMES[value.dtype], "outputs": value.numel(), "inputs": None}
 
 
-def patch(switched: Switched, size: tuple[int, int | None]) -> dict[str, Any]:
+def patch(switched: Switched, size: tuple[int, int | None], may_act: bool) -> dict[str, Any]:
     """The fields of `Patch`, in `rust/core/src/stack.rs`, for a patch of a parameter of these outputs and inputs."""
     strength, adapter, strength_model, offset, function = switched.patch
     kind, effect = _kind(adapter, function)
-    numbers = {"strength": strength, "strength_model": strength_model}
-    bare: dict[str, Any] = {"up": [], "down": [], "switched": switched.switch is not ALWAYS}
+    numbers = {"strength": strength * may_act, "strength_model": strength_model}
+    switch = "always" if switched.switch is ALWAYS else "range" if isinstance(switched.switch, Window) else "hook"
+    bare: dict[str, Any] = {"up": [], "down": [], "switch": switch}
     facts = bare | {"kind": kind, "effect": effect}
     if type(adapter) is LoRAAdapter:
         up, down, alpha, _, _, resize = adapter.weights

@@ -1,59 +1,44 @@
 """Shows a layer's LoRAs to code that goes around the layer's `forward` and reads its weight.
 
-The stored weight has no LoRAs in it, so such code would lose them in silence. During a run it finds a stand-in instead,
-which merges them into a copy when its values are read. Our own code takes the stand-in away while it uses the weight.
+The stored weight has no LoRAs in it, so such code would lose them in silence. During a run it finds what it would
+after ComfyUI's own loader, in the same format: a stand-in merges them into a copy when its values are read. Our own
+code takes the stand-in away while it uses the weight.
 """
 
 from __future__ import annotations
 
+import copy
+from collections import deque
 from collections.abc import Callable
-from typing import Any
+from contextlib import ExitStack
+from types import MethodType
+from typing import Any, NamedTuple, NoReturn
 
 import torch
+from comfy.quant_ops import QuantizedTensor
+from comfy.weight_adapter import WeightAdapterBase
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from lorasafe.comfyui.host import merges
 from lorasafe.comfyui.host.allocations import lasting_allocations
-from lorasafe.comfyui.host.places import RAM
+from lorasafe.comfyui.host.swaps import cover
+from lorasafe.comfyui.lora.merged import PREFIX
 from lorasafe.comfyui.weights.layouts import Layout
+from lorasafe.comfyui.weights.stand_ins import stand_in
 from lorasafe.engine.branch import Stack
-
-_ASKS_FORM = {
-    *("shape", "size", "ndim", "dim", "numel", "nelement", "__len__", "dtype", "element_size", "itemsize", "nbytes"),
-    *("is_floating_point", "requires_grad", "grad_fn", "layout", "is_meta", "is_nested", "is_sparse", "is_quantized"),
-}
-_ASKS_PLACE = {"device", "is_cuda", "is_cpu", "get_device"}
-_WRITES = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
+from lorasafe.engine.tensors import stored_weight
 
 
-class _MergedWeight(Tensor):
-    """Has a shape, a dtype and a device. Its values are computed when an operation needs them."""
+class Copies:
+    """The merged weights of one model that exist now: the last one read, and the last few whose address was taken."""
 
-    exposure: Exposure
+    def __init__(self) -> None:
+        self.latest: dict[str, Tensor] = {}
+        self.addressed: deque[Tensor] = deque(maxlen=8)
 
-    @classmethod
-    def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
-        if args and isinstance(args[0], cls):
-            if name in _ASKS_FORM:
-                with torch._C.DisableTorchFunctionSubclass():
-                    return func(*args, **kwargs)
-            if name in _ASKS_PLACE:
-                return func(args[0].exposure.stored())
-            if name == "data":
-                return args[0]
-            if name in _WRITES or (name.endswith("_") and not name.endswith("__")):
-                raise RuntimeError(
-                    f"Another node writes to the weight of {args[0].exposure.path} during sampling, while its LoRAs "
-                    "are kept apart from it. Set lora_mode to merge on the stack or compile node."
-                )
-        return cls.__torch_dispatch__(func, (), args, kwargs)
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(cls, lambda weight: weight.exposure.merged(), (args, kwargs or {}))
-        return func(*args, **kwargs)
+    def clear(self) -> None:
+        self.latest.clear()
+        self.addressed.clear()
 
 
 class Exposure:
@@ -69,26 +54,38 @@ class Exposure:
         layout: Layout,
         stack: Stack,
         inputs: int,
-        latest: dict[str, Tensor],
-        on_read: Callable[[], None],
+        copies: Copies,
+        on_read: Callable[[str, bool], None],
     ) -> None:
-        """`latest` is shared by all of a model's layers, so that only one merged copy exists at a time."""
+        """`on_read` gets `path`, and whether the reader got the LoRAs rounded to 8 bits or fewer."""
         self.path, self._leaf, self._layout, self._stack = path, leaf, layout, stack
-        self._inputs, self._latest, self._on_read = inputs, latest, on_read
-        self._own = vars(leaf)
-        self._weight: _MergedWeight | None = None
+        self._inputs, self._copies, self._on_read = inputs, copies, on_read
+        self._own, self._key = vars(leaf), f"{PREFIX}{path}.weight"
+        self._weight: Tensor | None = None
+        self._packed: Tensor | None = None
+        """On a layer of ComfyUI-GGUF, the stored weight that `_weight` shares its bytes with."""
         self._shown, self._asides = False, 0
         self.streams = False
         """Whether dynamic VRAM loads the layer. It would cache a stand-in, so a weight function is used instead."""
+        self._parameters = self._own["_parameters"]
+        self._own["_parameters"] = self._shown_parameters = _Parameters(self._parameters)
+        self._shown_parameters.refuse_write = self.refuse_write
+        self._undo = ExitStack()
+        cover(self._undo, leaf, "_apply", MethodType(_moving(self), leaf))
+        cover(self._undo, leaf, "state_dict", MethodType(_listing(self), leaf))
 
     def show(self, dynamic: bool) -> None:
         self.hide()
         self.streams = dynamic and "_v" in self._own
         # ComfyUI decides whether to append a control image by the shape of the first layer's weight.
-        if self._weight is None and (not self.streams or self._inputs != self._leaf.in_features):
-            shape = self._leaf.out_features, self._inputs
-            self._weight = Tensor._make_wrapper_subclass(_MergedWeight, shape, dtype=self._dtype(), device=RAM)
-            self._weight.exposure = self
+        widened = self._inputs != self._leaf.in_features
+        if merges.is_packed_gguf(self._leaf) and not widened:
+            self._packed, self._weight = self.stored(), self._with_gguf_patch()
+        elif self._weight is None and (widened or not self.streams):
+            like = self._leaf.weight
+            base = QuantizedTensor if isinstance(like, QuantizedTensor) else Tensor
+            dtype = like.dtype if like.is_floating_point() else torch.float32
+            self._weight = stand_in(self, (self._leaf.out_features, self._inputs), dtype, base)
         self._shown = True
         if not self._asides:
             self._put_on()
@@ -99,8 +96,17 @@ class Exposure:
         self._shown = False
 
     def close(self) -> None:
+        """Leaves the layer as it was. A stand-in that other code has kept goes on with the weight as it is now."""
         self.hide()
-        self._weight = None  # It refers back to this, which would keep the layer alive until the collector runs.
+        self._undo.close()
+        self._parameters.update(self._shown_parameters.items())
+        self._own["_parameters"] = self._parameters
+        self._leaf = copy.copy(self._leaf)
+        self._leaf._parameters, self._copies = dict(self._parameters), Copies()
+        # These refer back to this, which would keep the layer alive until the collector runs.
+        self._weight = self._packed = None
+        del self._shown_parameters.refuse_write
+        self._on_read = lambda *_: None
 
     def __enter__(self) -> None:
         self._asides += 1
@@ -113,37 +119,171 @@ class Exposure:
             self._put_on()
 
     def _put_on(self) -> None:
-        if self._weight is not None:  # An instance attribute hides the parameter, but `module.to` still moves that.
-            self._own["weight"] = self._weight
+        if self._packed is not None and self._packed is not self.stored():
+            self._packed, self._weight = self.stored(), self._with_gguf_patch()
+        if self._weight is not None:
+            self._own["weight"] = self._shown_parameters.weight = self._weight
         if self.streams:
-            self._own["weight_function"] = [*self._leaf.weight_function, self._patch]
+            self._own["weight_function"] = [*self._leaf.weight_function, self._patch_streamed]
 
     def _take_off(self) -> None:
         self._own.pop("weight", None)
+        self._shown_parameters.weight = None
         if self.streams:
-            self._own["weight_function"] = [other for other in self._leaf.weight_function if other != self._patch]
+            self._own["weight_function"] = [it for it in self._leaf.weight_function if it != self._patch_streamed]
 
     def stored(self) -> Tensor:
-        weight: Tensor = self._leaf._parameters["weight"]
-        return weight
+        return stored_weight(self._leaf)
 
     @torch.compiler.disable
-    def merged(self) -> Tensor:
-        if self.path not in self._latest:
-            self._latest.clear()
+    def read(self, by_address: bool = False) -> Tensor:
+        latest = self._copies.latest
+        if self.path not in latest:
+            latest.clear()
             with self, lasting_allocations():
-                self._latest[self.path] = self._add_stack(*self._layout.widened(self._leaf)).to(self._dtype())
-        return self._latest[self.path]
+                dtype = self._leaf.weight.dtype
+                latest[self.path] = self.rounded(self.unrounded(), dtype if dtype.is_floating_point else torch.float32)
+        if by_address:
+            self._copies.addressed.append(latest[self.path])
+        return latest[self.path]
 
-    def _dtype(self) -> torch.dtype:
-        stored: torch.dtype = self._leaf.weight.dtype
-        return stored if stored in (torch.float16, torch.bfloat16) else torch.float32
+    @torch.compiler.disable
+    def unrounded(self) -> Tensor:
+        with self, torch.no_grad():
+            return self._add_stack(*self._layout.widened(self._leaf))
 
-    def _patch(self, weight: Tensor) -> Tensor:
+    def rounded(self, values: Tensor, dtype: torch.dtype) -> Tensor:
+        weight = merges.rounded(self._leaf, self._key, values, dtype)
+        self._on_read(self.path, isinstance(weight, QuantizedTensor) or weight.itemsize == 1)
+        return weight
+
+    def refuse_write(self) -> NoReturn:
+        raise RuntimeError(
+            f"Another node writes to the weight of {self.path} during sampling, while its LoRAs are kept apart from "
+            "it. Set lora_mode to merge on the stack or compile node."
+        )
+
+    def state_dict(self, leaf: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """The layer's own, with a stand-in for the weight or for each part of it, so that listing merges nothing."""
+        weight, name = self._shown_parameters.weight, f"{kwargs.get('prefix', '')}weight"
+        with self:
+            state: dict[str, Any] = type(leaf).state_dict(leaf, *args, **kwargs)
+        if weight is None or leaf is not self._leaf or name not in state or state[name].is_meta:
+            return state
+        if isinstance(weight, QuantizedTensor) and not isinstance(state[name], QuantizedTensor):
+            for suffix, part in self.stored().state_dict("").items():  # type: ignore[attr-defined]
+                state[name + suffix] = stand_in(_Part(self, suffix, part), part.shape, part.dtype)
+        else:
+            state[name] = weight
+        return state
+
+    def _patch_streamed(self, weight: Tensor) -> Tensor:
+        """ComfyUI has widened `weight` for this. Without us, a quantised one in its own dtype would have stayed so."""
         input_scale = getattr(self._leaf, "pre_quant_scale", None)
         scale = 1.0 if input_scale is None else input_scale.to(weight.device, torch.float32)
-        return self._add_stack(weight.to(torch.float32, copy=True), scale).to(weight.dtype)
+        values, stored = self._add_stack(weight.to(torch.float32, copy=True), scale), self.stored()
+        if isinstance(stored, QuantizedTensor) and weight.dtype == stored.dtype:
+            return stand_in(_Fetched(self, weight, values), weight.shape, weight.dtype, QuantizedTensor)
+        return self.rounded(values, weight.dtype)
+
+    def _with_gguf_patch(self) -> Tensor:
+        adapter = _Adapter(lambda weight: self._add_stack(weight.to(torch.float32, copy=True), 1.0).to(weight.dtype))
+        return merges.with_gguf_patch(self.stored(), self._key, adapter)
 
     def _add_stack(self, weight: Tensor, scale: Tensor | float) -> Tensor:
-        self._on_read()
+        self._on_read(self.path, False)
         return self._stack.merged(weight.mul_(scale)).div_(scale)
+
+
+class _Parameters(dict[str, Any]):
+    """A layer's `_parameters`. While `weight` is set, `parameters()` and the like find that, and not what is stored."""
+
+    weight: Tensor | None = None
+    refuse_write: Callable[[], NoReturn]
+
+    def __getitem__(self, name: str) -> Any:
+        return self.weight if name == "weight" and self.weight is not None else super().__getitem__(name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name != "weight" or self.weight is None:
+            super().__setitem__(name, value)
+        elif value is not self.weight:
+            self.refuse_write()
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def items(self) -> Any:
+        return {name: self[name] for name in self}.items()
+
+    def values(self) -> Any:
+        return [self[name] for name in self]
+
+    def __reduce_ex__(self, _: Any) -> Any:  # A copy of the layer is an ordinary one.
+        return dict, (list(self.items()),)
+
+
+class _Part(NamedTuple):
+    """The codes or a scale of a quantised weight, as its state dict names them."""
+
+    exposure: Exposure
+    suffix: str
+    like: Tensor
+
+    def stored(self) -> Tensor:
+        return self.like
+
+    def read(self, by_address: bool = False) -> Tensor:
+        return self.exposure.read(by_address).state_dict("")[self.suffix]
+
+    def unrounded(self) -> Tensor:
+        return self.read().float()
+
+    def refuse_write(self) -> NoReturn:
+        self.exposure.refuse_write()
+
+
+class _Fetched:
+    """A quantised weight that dynamic VRAM has brought to a device, with its LoRAs in `values`."""
+
+    def __init__(self, exposure: Exposure, like: Tensor, values: Tensor) -> None:
+        self._exposure, self._dtype, self._values = exposure, like.dtype, values
+        self._quantised: Tensor | None = None
+
+    def stored(self) -> Tensor:
+        return self.read()
+
+    def read(self, by_address: bool = False) -> Tensor:
+        if self._quantised is None:
+            self._quantised = self._exposure.rounded(self._values.clone(), self._dtype)
+        return self._quantised
+
+    def unrounded(self) -> Tensor:
+        return self._values
+
+    def refuse_write(self) -> NoReturn:
+        self._exposure.refuse_write()
+
+
+class _Adapter(WeightAdapterBase):
+    name = "lorasafe"
+
+    def __init__(self, patch: Callable[[Tensor], Tensor]) -> None:
+        self._patch = patch
+
+    def calculate_weight(self, weight: Tensor, *_: Any, **__: Any) -> Tensor:
+        return self._patch(weight)
+
+
+def _moving(exposure: Exposure) -> Callable[..., Any]:
+    """The layer's `_apply`, by which `module.to` moves the stored weight."""
+
+    def _apply(leaf: Any, *args: Any, **kwargs: Any) -> Any:
+        with exposure:
+            return type(leaf)._apply(leaf, *args, **kwargs)
+
+    return _apply
+
+
+def _listing(exposure: Exposure) -> Callable[..., Any]:
+    return lambda leaf, *args, **kwargs: exposure.state_dict(leaf, *args, **kwargs)

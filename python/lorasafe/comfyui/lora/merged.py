@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from comfy.patcher_extension import WrappersMP
 from comfy.quant_ops import QuantizedTensor
 
 from lorasafe.comfyui.host.clones import unpatched_module
-from lorasafe.comfyui.lora.ranges import RangedStrength
+from lorasafe.comfyui.lora import ranges, tables
 from lorasafe.report import Report
 
 PREFIX = "diffusion_model."
@@ -22,13 +23,26 @@ def layer_of(key: str) -> str:
     return path or name
 
 
+def is_compiled_by_another_node(patcher: Any) -> bool:
+    return bool(patcher.get_wrappers(WrappersMP.APPLY_MODEL, "torch.compile"))
+
+
+def count_loras(patcher: Any, acts: Callable[[Any], bool] = bool) -> int:
+    """How many files have a patch whose strength is not zero, and `acts`."""
+    by_key = (patcher.patches, *patcher.hook_patches.values())
+    every = (patch for group in by_key for patches in group.values() for patch in patches)
+    # The adapters that come from one load of one file share their `loaded_keys`.
+    return len({id(it[1].loaded_keys) for it in every if it[0] and acts(it[0]) and hasattr(it[1], "loaded_keys")})
+
+
 def report_all_merged(patcher: Any, report: Report, reason: str, hooks: bool = True) -> None:
     """Reports every patch of `patcher` as merged by ComfyUI, and with `hooks`, those of its hooks too."""
     for key, patches in patcher.patches.items():
+        if tables.is_table(patcher, key) and not tables.own_patches(patches):
+            continue
         report.add(report.merged, reason, layer_of(key))
-        for strength, *_ in patches:
-            if isinstance(strength, RangedStrength):
-                report.add(report.unranged, f"{strength.slot}, since {reason}", layer_of(key))
+        for slot in {strength.slot for strength in ranges.slot_strengths(patches) if strength.has_range}:
+            report.add(report.unranged, f"{slot}, since {reason}", layer_of(key))
     for key in (key for patches in patcher.hook_patches.values() for key in patches if hooks):
         report.add(report.merged, reason, layer_of(key))
 
@@ -52,7 +66,8 @@ def report_skipped(patcher: Any, report: Report, keys: Iterable[str]) -> None:
 def report_rounding(patcher: Any, report: Report) -> None:
     """Warns if any merged layer is stored in 8 bits or fewer."""
     paths = set().union(*(paths for reason, paths in report.merged.items() if reason != Report.READ_DIRECTLY))
-    report.rounded = {path for path in paths if merging_rounds(patcher, PREFIX + path)}
+    report.rounded &= report.merged.get(Report.READ_DIRECTLY, set())  # The others were read only in a tuner's trial.
+    report.rounded |= {path for path in paths if merging_rounds(patcher, PREFIX + path)}
 
 
 def merging_rounds(patcher: Any, path: str) -> bool:

@@ -6,13 +6,16 @@ strengths of its patches are multiplied: 1 or 0 for a range, and the keyframe's 
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from lorasafe.comfyui.lora.ranges import RangedStrength
+from lorasafe.comfyui.lora.ranges import SlotStrength
 from lorasafe.engine.branch import ALWAYS, Levels
+
+_EDGE = 2e-6
+"""A sigma this close to an end of a range, relatively, lies on it. Schedulers compute in f32, and the ends in f64."""
 
 
 class Window(NamedTuple):
@@ -37,40 +40,50 @@ class Switched(NamedTuple):
 
 
 class Schedule:
-    """Gives the patches of one run their switches, and gives the levels of those at each sigma."""
+    """The ranges of one run, and which of them hold the present step. Until a step begins, that is the first."""
 
-    def __init__(self, model_sampling: Any, sigmas: torch.Tensor) -> None:
-        self._model_sampling = model_sampling
-        self._steps: list[float] = sigmas[:-1].float().tolist()
+    def __init__(self, model_sampling: Any, sigmas: torch.Tensor, strengths: Iterable[SlotStrength]) -> None:
+        self._sigmas: list[float] = sigmas.float().tolist()
         self._windows: dict[tuple[float, float, str], Window] = {}
+        for start, end, slot in {(each.start, each.end, each.slot) for each in strengths if each.has_range}:
+            first, last = (float(model_sampling.percent_to_sigma(percent)) for percent in (start, end))
+            self._windows[start, end, slot] = Window(first * (1 + _EDGE), last * (1 - _EDGE), slot)
+        self.current = self._holding(self._sigmas[0])
+        self._reached: set[Window] = set()
 
     @property
     def has_ranges(self) -> bool:
         return bool(self._windows)
 
-    def switched(self, patch: Sequence[Any]) -> Switched:
-        strength = patch[0]
-        if not isinstance(strength, RangedStrength):
-            return Switched(patch, ALWAYS)
-        key = strength.start, strength.end, strength.slot
-        if key not in self._windows:
-            ends = [float(self._model_sampling.percent_to_sigma(percent)) for percent in key[:2]]
-            first, last = torch.tensor(ends, dtype=torch.float32, device="cpu").tolist()  # Sigmas are compared in f32.
-            self._windows[key] = Window(first, last, strength.slot)
-        return Switched(patch, self._windows[key])
+    def move_to(self, sigma: float) -> None:
+        self.current = self._holding(sigma)
+        self._reached |= self.current
 
-    def ever_acts(self, switch: Hashable) -> bool:
-        return not isinstance(switch, Window) or any(map(switch.holds, self._steps))
+    def levels(self) -> Levels:
+        """The levels of all switches but hooks."""
+        return dict.fromkeys((ALWAYS, *self.current), 1.0)
+
+    def switch(self, strength: Any) -> Window | None:
+        has_range = isinstance(strength, SlotStrength) and strength.has_range
+        return self._windows[strength.start, strength.end, strength.slot] if has_range else ALWAYS
+
+    def acts_now(self, strength: Any) -> bool:
+        return (window := self.switch(strength)) is ALWAYS or window in self.current
+
+    def may_act(self, switch: Hashable) -> bool:
+        """Whether it overlaps this run at all. Some samplers also call the model between their steps."""
+        low, high = min(self._sigmas), max(self._sigmas)
+        return not isinstance(switch, Window) or (switch.last_sigma <= high and switch.first_sigma >= low)
+
+    def has_acted(self, switch: Hashable) -> bool:
+        return not isinstance(switch, Window) or switch in self._reached
 
     def is_partial(self, window: Window) -> bool:
         """Whether some of this run's steps are inside the range and others are not."""
-        return len(set(map(window.holds, self._steps))) > 1
+        return len(set(map(window.holds, self._sigmas[:-1]))) > 1
 
-    def levels(self, sigma: float | None) -> Levels:
-        """The levels of all switches but hooks. Before the first step, a range is on if any step is in it."""
-        windows = self._windows.values()
-        acting = filter(self.ever_acts, windows) if sigma is None else (each for each in windows if each.holds(sigma))
-        return dict.fromkeys((ALWAYS, *acting), 1.0)
+    def _holding(self, sigma: float) -> frozenset[Window]:
+        return frozenset(window for window in self._windows.values() if window.holds(sigma))
 
 
 def hook_levels(patcher: Any) -> Levels:

@@ -11,7 +11,7 @@ from lorasafe.comfyui.lora import block_weights, lora_files
 from lorasafe.comfyui.lora.block_weights import Rule
 from lorasafe.comfyui.lora.lora_files import DENOISER, Fitted
 from lorasafe.comfyui.lora.merged import merging_rounds
-from lorasafe.comfyui.lora.ranges import strength_in_range
+from lorasafe.comfyui.lora.ranges import SlotStrength
 from lorasafe.comfyui.lora.slots import APPLIED, Applied, InputError, Slot, applied
 
 REMEDY = "Pick a LoRA made for this model, or set on_mismatch to warn (leave it out) or to apply_what_fits."
@@ -75,7 +75,7 @@ class Stack:
     def _patch_denoiser(self, slot: Slot, file: Fitted, rules: tuple[Rule, ...]) -> None:
         # A weight that the file widens must still grow, and its replacements go together.
         for multiplier, group in _by_multiplier(file.denoiser, rules, file.replaced.union(file.widened)):
-            strength = strength_in_range(slot.strength * multiplier, slot.start, slot.end, slot.input)
+            strength = SlotStrength(slot.strength * multiplier, slot.start, slot.end, slot.input)
             self.model.add_patches(group, strength)
         self._widened |= file.widened
 
@@ -132,7 +132,7 @@ def _limits(slot: Slot, file: Fitted) -> list[str]:
     """Where a control that is set cannot be honoured, as far as that is known before sampling."""
     lines = []
     if slot.has_range and file.denoiser:
-        lines.append("the range acts in sampling only: a saved or merged model has this LoRA at every step")
+        lines.append("the range acts in sampling only: a saved model has this LoRA at every step")
     if slot.has_range and file.text and slot.clip_strength:
         lines.append("the range does not apply to its text-encoder layers, which run once, before sampling")
     return lines

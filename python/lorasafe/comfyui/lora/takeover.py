@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import operator
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,11 +15,11 @@ from comfy.patcher_extension import CallbacksMP
 from lorasafe import _native
 from lorasafe.comfyui.host.allocations import lasting_allocations
 from lorasafe.comfyui.host.layer_calls import BYPASS_INJECTION
-from lorasafe.comfyui.lora import describing
-from lorasafe.comfyui.lora.adapters import MergedAdapter
+from lorasafe.comfyui.lora import describing, ranges, tables
+from lorasafe.comfyui.lora.adapters import MergedAdapter, widened_shape
 from lorasafe.comfyui.lora.folding import Fold
 from lorasafe.comfyui.lora.merged import MISFIT, PREFIX, layer_of
-from lorasafe.comfyui.lora.schedule import Schedule, Switched, Window
+from lorasafe.comfyui.lora.schedule import Schedule, Switched
 from lorasafe.engine.branch import Group, Stack, Term
 from lorasafe.report import Report
 
@@ -31,6 +33,20 @@ class Policy(NamedTuple):
     gpu: dict[str, int] | None = None
 
 
+class Merge(NamedTuple):
+    """The patches of one parameter that ComfyUI merges. With `as_one`, they are summed before it rounds them."""
+
+    patches: list[Any]
+    as_one: bool
+
+    def now(self, schedule: Schedule) -> list[Any]:
+        """What the patcher must have for this parameter at the present step."""
+        ranged = any(strength.has_range for strength in ranges.slot_strengths(self.patches))
+        # A patch that widens its layer does so at any strength: the model's input has the wider shape.
+        acting = ranges.acting(self.patches, schedule.acts_now, widened_shape) if ranged else self.patches
+        return [(1.0, MergedAdapter(set(), acting), 1.0, None, None)] if self.as_one and len(acting) > 1 else acting
+
+
 @dataclass
 class Taken:
     """One run's patches, split into those that we apply and those that are left to the host."""
@@ -42,10 +58,12 @@ class Taken:
     vectors: dict[str, list[Switched]] = field(default_factory=dict)
     """The patches of biases, norms and other small parameters, by parameter."""
     vector_values: int = 0
-    windows: dict[str, set[Window]] = field(default_factory=dict)
-    """The ranges among our patches, by layer."""
+    switches: dict[str, set[Hashable]] = field(default_factory=dict)
+    """Those of our patches, by layer."""
     remaining: dict[str, list[Any]] = field(default_factory=dict)
-    """What the host is left to merge, by key. A list that is left whole is the patcher's own."""
+    """What the host is left to merge at the first step, by key. A list that is left whole is the patcher's own."""
+    ranged_merges: dict[Hashable, dict[str, Merge]] = field(default_factory=dict)
+    """By range, the parameters that ComfyUI must merge again when sampling enters or leaves it."""
     remaining_hooks: dict[Any, dict[str, list[Any]]] = field(default_factory=dict)
     """The same for each hook."""
     hook_reasons: set[str] = field(default_factory=set)
@@ -63,18 +81,19 @@ class Taken:
         return scratch + vectors + sum(stack.resident_bytes(kept) for stack, kept in sizes)
 
 
-def take(patcher: Any, policy: Policy, schedule: Schedule, report: Report, own_key: str) -> Taken:
-    """Splits the patches of `patcher`, which is not changed. `own_key` tells our own callbacks from other nodes'."""
+def take(patcher: Any, policy: Policy, schedule: Schedule, report: Report, own_key: str, obstacle: str | None) -> Taken:
+    """Splits the patches of `patcher`, which is not changed. With an `obstacle`, all are left to ComfyUI.
+
+    `own_key` tells our own callbacks from other nodes'.
+    """
     hooked: dict[str, list[Switched]] = {}
     for hook, by_key in patcher.hook_patches.items():
         for key, patches in by_key.items():
             hooked.setdefault(key, []).extend(Switched(patch, hook) for patch in patches)
     on_load = patcher.callbacks.get(CallbacksMP.ON_LOAD, {}).keys() - {own_key}
-    changed_on_load = on_load or patcher.injections.keys() - {BYPASS_INJECTION}
-    found = {
-        key: "another node changes the model as it loads" if changed_on_load else describing.parameter(patcher, key)
-        for key in {**patcher.patches, **hooked}
-    }
+    if on_load or patcher.injections.keys() - {BYPASS_INJECTION}:
+        obstacle = obstacle or "another node changes the model as it loads"
+    found = {key: obstacle or describing.parameter(patcher, key) for key in {**patcher.patches, **hooked}}
     storages = {facts.pop("storage") for facts in found.values() if isinstance(facts, dict)}
     sorter = _Sorter(patcher, policy._asdict() | {"storages": list(storages)}, schedule, report)
     for key, facts in found.items():
@@ -95,21 +114,19 @@ class _Sorter:
         self.folded = Counter[str]()
 
     def add(self, key: str, facts: dict[str, Any] | str, later: list[Switched]) -> None:
-        own = [self._schedule.switched(patch) for patch in self._patcher.patches.get(key, ())]
+        own = [Switched(patch, self._schedule.switch(patch[0])) for patch in self._applicable(key)]
         if isinstance(facts, str):
             self._leave(key, own, facts, as_one=False)
             self._leave_hooks(key, later, facts)
             return
         patches, path = own + later, layer_of(key)
-        described = [describing.patch(patch, (facts["outputs"], facts["inputs"])) for patch in patches]
+        size = facts["outputs"], facts["inputs"]
+        described = [describing.patch(patch, size, self._schedule.may_act(patch.switch)) for patch in patches]
         stack = {"run": self._run, "path": path, "hooks": len({patch.switch for patch in later}), **facts}
         stack |= {"patches": described[: len(own)], "later": described[len(own) :]}
         outcome = json.loads(_native.combine_stack(json.dumps(stack)))
 
-        if not facts["host_ignores"]:
-            self._leave(key, [own[index] for index in outcome["host"]], outcome["reason"], outcome["as_one"])
-        elif outcome["host"]:
-            self._report.add(self._report.skipped, outcome["reason"], path)
+        self._leave(key, [own[index] for index in outcome["host"]], outcome["reason"], outcome["as_one"])
         if outcome["hooks_reason"]:
             self._leave_hooks(key, later, outcome["hooks_reason"])
         if outcome["misfits"]:
@@ -118,19 +135,29 @@ class _Sorter:
         if facts["inputs"] is not None:
             self.folded.update({described[index]["kind"] for index in outcome["fold"]} - {"LoRA"})
 
+    def _applicable(self, key: str) -> list[Any]:
+        """The parameter's patches, less those on a table that ComfyUI would ignore."""
+        patches: list[Any] = self._patcher.patches.get(key, [])
+        if not patches or not tables.is_table(self._patcher, key):
+            return patches
+        if tables.has_ignored_lora(patches):
+            self._report.add(self._report.skipped, tables.IGNORED, layer_of(key))
+        own = tables.own_patches(patches)
+        if not own:
+            self.taken.remaining[key] = patches
+        return own
+
     def _leave(self, key: str, patches: list[Switched], reason: str, as_one: bool) -> None:
-        """A merged patch acts at every step, so one whose range has no step in this run is left out."""
-        report, whole = self._report, self._patcher.patches.get(key, [])
-        left = [patch for patch, switch in patches if self._schedule.ever_acts(switch)]
-        if as_one and len(left) > 1:
-            self.taken.remaining[key] = [(1.0, MergedAdapter(set(), left), 1.0, None, None)]
-        elif left:
-            self.taken.remaining[key] = whole if len(left) == len(whole) else left
-        if left:
-            report.add(report.merged, reason, layer_of(key))
-        for _, switch in patches:
-            if isinstance(switch, Window) and self._schedule.is_partial(switch):
-                report.add(report.unranged, f"{switch.slot}, which is merged ({reason})", layer_of(key))
+        schedule, whole = self._schedule, self._patcher.patches.get(key, [])
+        left = [patch for patch, _ in patches]
+        is_whole = len(left) == len(whole) and all(map(operator.is_, left, whole))
+        merge = Merge(whole if is_whole else left, as_one and not tables.is_table(self._patcher, key))
+        if first := merge.now(schedule):
+            self.taken.remaining[key] = first
+        if any(schedule.may_act(switch) for _, switch in patches):
+            self._report.add(self._report.merged, reason, layer_of(key))
+        for window in filter(None, map(schedule.switch, ranges.slot_strengths(left))):
+            self.taken.ranged_merges.setdefault(window, {})[key] = merge
 
     def _leave_hooks(self, key: str, patches: list[Switched], reason: str) -> None:
         for patch, hook in patches:
@@ -146,8 +173,7 @@ class _Sorter:
             for group in outcome["branch"]
         )
         switches = {patch.switch for patch in fold} | {term.switch for group in groups for term in group.terms}
-        if windows := {switch for switch in switches if isinstance(switch, Window)}:
-            taken.windows.setdefault(path, set()).update(windows)
+        taken.switches.setdefault(path, set()).update(switches)
         if facts["inputs"] is None and fold:
             taken.vectors[key.removeprefix(PREFIX)] = fold
             taken.vector_values += facts["outputs"]

@@ -1,4 +1,4 @@
-"""Patched biases, norm scales and other small parameters, shown to the model and never written into it.
+"""Patched biases, norm scales, convolutions and other parameters, shown to the model and never written into it.
 
 Each is computed once, and again only when one of its strengths changes. Left to the host, one of them would reload the
 whole model at a new strength, and in a plain fp8 model it would be rounded to 8 bits.
@@ -41,7 +41,8 @@ class Vector:
         self._module: Any = model.get_submodule(path)
         self._key, self._patches, self._compute, self._dynamic = PREFIX + key, patches, compute, dynamic
         self._stored: torch.Tensor | None = None
-        self._made_for: tuple[Any, ...] = ()
+        self._place: tuple[torch.device, bool] | None = None
+        self._levels: list[float] = []
         self._value: Any = None
         self._swap: tuple[dict[str, Any], str, Any, Any] | None = None
 
@@ -49,17 +50,21 @@ class Vector:
         self.hide()
         module, name = self._module, self._name
         own_levels = [levels.get(patch.switch, 0.0) for patch in self._patches]
-        if not any(own_levels):
-            return
         holder = module._parameters if name in module._parameters else module._buffers
         stored = holder[name]
         # Dynamic VRAM would cache a swapped parameter past the run, so there the value comes from a weight function.
         streams = self._dynamic and "_v" in vars(module) and name in ("weight", "bias")
-        made_for = (own_levels, stored.device, streams)
-        if stored is not self._stored or made_for != self._made_for:
+        same_place = stored is self._stored and (stored.device, streams) == self._place
+        if not same_place or own_levels != self._levels:
             value = self._patched(plain(stored), own_levels)
-            self._value = [_in_place_of(value)] if streams else torch.nn.Parameter(value, requires_grad=False)
-            self._stored, self._made_for = stored, made_for
+            if streams:
+                self._value = [_in_place_of(value)]
+            elif same_place:  # In place, so that code which has taken the parameter, as a Control-LoRA does, follows.
+                with torch.inference_mode():
+                    self._value.copy_(value)
+            else:
+                self._value = torch.nn.Parameter(value, requires_grad=False)
+            self._stored, self._place, self._levels = stored, (stored.device, streams), own_levels
         if streams:
             holder, name = vars(module), f"{name}_function"
         self._swap = holder, name, self._value, holder.get(name)

@@ -6,7 +6,6 @@ borrow the model's embedders.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
@@ -18,7 +17,7 @@ from lorasafe.comfyui.fused.context import Context
 from lorasafe.comfyui.fused.leaves import LeafRunner, LeafRunners
 from lorasafe.comfyui.host.layer_calls import FORCE_FORWARD, innermost_forward
 from lorasafe.comfyui.host.swaps import cover, restore
-from lorasafe.comfyui.lora.exposure import Exposure
+from lorasafe.comfyui.lora.exposure import Copies, Exposure
 from lorasafe.comfyui.lora.takeover import Taken
 from lorasafe.comfyui.lora.vectors import Vector
 from lorasafe.comfyui.weights.layouts import raise_if_faulty
@@ -36,12 +35,12 @@ class Layers:
 
     def __init__(self, patcher: Any, taken: Taken, context: Context, native: bool) -> None:
         """`patcher` has loaded its model. Without `native`, every matmul is the host's."""
-        model, report = patcher.model.diffusion_model, context.report
+        model, self._report, self._widened = patcher.model.diffusion_model, context.report, taken.widened
         self._model, self._patcher, self._native = model, patcher, native
         self._dynamic = getattr(patcher, "is_dynamic", bool)()
         self._undo = ExitStack()
         self._swaps: list[tuple[dict[str, Any], str, LeafRunner, Any]] = []
-        self._merged_weight: dict[str, torch.Tensor] = {}
+        self._copies = Copies()
         self._levels: Levels | None = None
         self._shown = False
         self.runners = LeafRunners(context)
@@ -55,17 +54,18 @@ class Layers:
                     f"Another node replaced {path} as the model loaded, so its LoRAs cannot run beside it. "
                     "Set lora_mode to merge on the stack or compile node."
                 )
-            on_read = functools.partial(report.add, report.merged, Report.READ_DIRECTLY, path)
-            inputs = taken.widened.get(path, leaf.module.in_features)
-            exposure = Exposure(path, leaf.module, leaf.layout, stack, inputs, self._merged_weight, on_read)
-            leaf.stack, leaf.base_weight, self.exposures[path] = stack, exposure, exposure
+            leaf.stack = stack
         compute = compute_dtype(patcher)
         self._vectors = [Vector(model, key, patches, compute, self._dynamic) for key, patches in taken.vectors.items()]
 
     def install(self, others: Iterable[str]) -> None:
         """Puts our `forward` on each layer that has patches, and on those at the paths in `others`."""
         for leaf in self.called:
+            assert leaf.stack is not None
             cover(self._undo, leaf.module, FORCE_FORWARD, True)
+            inputs = self._widened.get(leaf.path, leaf.module.in_features)
+            exposure = Exposure(leaf.path, leaf.module, leaf.layout, leaf.stack, inputs, self._copies, self._was_read)
+            leaf.base_weight = self.exposures[leaf.path] = exposure
         for path in others:
             if path not in self.exposures:
                 self._add(path)
@@ -93,7 +93,7 @@ class Layers:
     def set_levels(self, levels: Levels) -> None:
         if levels != self._levels:
             self._levels = levels
-            self._merged_weight.clear()
+            self._copies.clear()
             for leaf in self.called:
                 if leaf.stack:
                     leaf.stack.set_levels(levels)
@@ -101,14 +101,19 @@ class Layers:
     def hide(self) -> None:
         if self._shown:
             self._shown = False
-            self._merged_weight.clear()
+            self._copies.clear()
             for part in (*self._vectors, *self.exposures.values()):
                 part.hide()  # type: ignore[attr-defined]
             for leaf in self.called:
                 leaf.active = False
 
     def forget_merged_weight(self) -> None:
-        self._merged_weight.clear()
+        self._copies.clear()
+
+    def used(self) -> set[str]:
+        """The patched layers that have run so far, or whose weight other code has read."""
+        read = self._report.merged.get(Report.READ_DIRECTLY, ())
+        return {leaf.path for leaf in self.called if leaf.stack and (leaf.was_called or leaf.path in read)}
 
     def forget_plans(self) -> None:
         for leaf in self.called:
@@ -131,6 +136,11 @@ class Layers:
             leaf.may_be_native, leaf.on_host_error = self._native, self._explain
             self.called.append(leaf)
         return leaf
+
+    def _was_read(self, path: str, rounded: bool) -> None:
+        self._report.add(self._report.merged, Report.READ_DIRECTLY, path)
+        if rounded:
+            self._report.rounded.add(path)
 
     def _explain(self, leaf: LeafRunner) -> None:
         raise_if_faulty(leaf.path, leaf.module, leaf.layout, self._patcher)

@@ -12,13 +12,16 @@ import torch
 from lorasafe.comfyui import families
 from lorasafe.comfyui.fused.blocks import BlockRunners
 from lorasafe.comfyui.fused.context import Context
+from lorasafe.comfyui.fused.family import Family
 from lorasafe.comfyui.fused.tuner import Tuner
-from lorasafe.comfyui.host import methods, patcher_calls
+from lorasafe.comfyui.host import caches, methods, patcher_calls
 from lorasafe.comfyui.host.swaps import cover, restore
 from lorasafe.comfyui.lora import merged
 from lorasafe.comfyui.lora.schedule import Schedule, hook_levels
 from lorasafe.comfyui.lora.takeover import Taken
+from lorasafe.comfyui.sampling import unused
 from lorasafe.comfyui.sampling.layers import Layers, compute_dtype
+from lorasafe.comfyui.sampling.ranges import RangeFollower
 from lorasafe.report import Report
 from lorasafe.settings import CompileSettings
 
@@ -58,6 +61,7 @@ class ModelRunner:
         self._blocks = BlockRunners(model, context, find_leaf, family)
         context.ways = tuner = Tuner(context, model, family, find_leaf, getattr(patcher, "notices_offloading", False))
         tuner.rank = max((stack.rank for stack in taken.stacks.values()), default=0)
+        self._patched_blocks = unused.Blocks(model, taken.stacks, (family or Family).optional_layers)
         self._traced = None
         if traced_on is not None:
             from lorasafe.comfyui.sampling.traced import TracedBranches
@@ -68,17 +72,25 @@ class ModelRunner:
         self._other_loader: Any = None
         """The patcher that loaded the model last, unless it is ours."""
         self._patcher_calls = 0
-        self._sigma: float | None = None
+        self._ranges: RangeFollower | None = None
         self._swapped_blocks: list[Any] = []
         self._forward: Any = None
         self._apply_model: Any = None
         self._open = True
         self.called = False
 
-    def install(self) -> None:
+    def install(self, patcher: Any) -> None:
         """Wraps the model's own methods. A wrapper in the options would be lost if another node rewrote those."""
         base = self._base
         self._layers.install(self._blocks.called_leaves())
+        if self._traced is None:  # torch.compile would trace the notes.
+            self._patched_blocks.watch(self._undo)
+        if self._schedule.has_ranges:
+            report = self._context.report
+            self._ranges = RangeFollower(self._undo, patcher, self._taken, self._schedule, self._layers, report)
+        if self._taken.stacks or self._taken.vectors:  # Some models keep a cache from one run to the next.
+            caches.forget_activations(base, {})
+            self._undo.callback(caches.forget_activations, base, {})
         self._apply_model = functools.partial(self._call_model, base.apply_model)
         cover(self._undo, base, methods.APPLY_MODEL, self._apply_model)
         if self._context.settings:
@@ -91,7 +103,9 @@ class ModelRunner:
             if self._forward and self._base.diffusion_model.forward is not self._forward:
                 self._cover_forward(undo)
             if vars(self._base).get(methods.APPLY_MODEL) is not self._apply_model:
-                self._begin_call(args[1])
+                self._begin_call(args[1], options := args[5] if len(args) > 5 else kwargs["transformer_options"])
+                if self._ranges:
+                    return self._ranges.references.record(functools.partial(call, *args, **kwargs), options)
             return call(*args, **kwargs)
 
     @contextmanager
@@ -110,13 +124,22 @@ class ModelRunner:
                     self._layers.forget_plans()
                 self._settle()
 
+    def follow_ranges(self, options: Mapping[str, Any]) -> None:
+        if self._ranges and self._is_running() and not self._is_displaced():
+            self._ranges.follow(options, self._settle)
+
     def was_used(self) -> bool:
-        report, leaves = self._context.report, self._layers.called
-        return self.called or Report.READ_DIRECTLY in report.merged or any(leaf.was_called for leaf in leaves)
+        return self.called or any(leaf.was_called for leaf in self._layers.called) or bool(self._layers.used())
+
+    def unused_layers(self) -> dict[str, str]:
+        """Each layer whose LoRAs should have acted and may have been lost, with the remedy."""
+        if self._is_displaced():
+            return {}
+        idle, exposures = self._patched_blocks.unused(self._layers.used()), self._layers.exposures
+        acted = (path for path in idle if any(map(self._schedule.has_acted, self._taken.switches[path])))
+        return {path: unused.REMEDY_UNDER_DYNAMIC_VRAM if exposures[path].streams else unused.REMEDY for path in acted}
 
     def close(self) -> None:
-        if not self.called:
-            self._report_early_layers()
         self._open = False
         if _showing.get(id(self._base)) is self._layers:
             del _showing[id(self._base)]
@@ -124,14 +147,14 @@ class ModelRunner:
         self._layers.close()
         self._blocks.close()
         self._context.ways.close()
-        self._forward = self._apply_model = self._traced = self._other_loader = None
+        self._forward = self._apply_model = self._traced = self._other_loader = self._ranges = None
         for executor in self._context.executors:
             for line in executor.take_notes():
                 self._context.report.add_note(line)
 
     def _is_running(self) -> bool:
         current = self._base.current_patcher  # A sampler may run a sibling of this model in the middle of our run.
-        return self._open and (current is None or self._is_ours(current))
+        return self._open and (current is None or self._other_loader is None or self._is_ours(current))
 
     def _is_displaced(self) -> bool:
         """Whether other code has since loaded a patcher that is not the twin, with its own patches merged in."""
@@ -145,7 +168,7 @@ class ModelRunner:
             if (other := _showing.setdefault(id(self._base), layers)) is not layers:
                 other.hide()
                 _showing[id(self._base)] = layers
-            own = {} if displaced else self._schedule.levels(self._sigma)
+            own = {} if displaced else self._schedule.levels()
             layers.show({**own, **hook_levels(self._base.current_patcher)})
         else:
             layers.hide()
@@ -155,30 +178,35 @@ class ModelRunner:
         if self._traced:
             self._traced.catch_up()
 
-    def _begin_call(self, sigmas: torch.Tensor) -> None:
+    def _begin_call(self, sigmas: torch.Tensor, options: Mapping[str, Any]) -> None:
         if self._is_running():
-            if not self.called:
-                self.called = True
-                self._report_early_layers()
-            if self._schedule.has_ranges:
-                self._sigma = float(sigmas.flatten()[0])
+            if self._ranges:  # The step's own sigma, if a wrapper has given the model another.
+                self._schedule.move_to(float(options.get("sigmas", sigmas).flatten()[0]))
+                self.follow_ranges(options)
+            self.called = True
+            self._patched_blocks.called.add("")
             self._layers.refresh()
         self._settle()
 
     def _call_model(self, apply_model: Callable[..., Any], /, x: Any, t: Any, *args: Any, **kwargs: Any) -> Any:
+        options = args[3] if len(args) > 3 else kwargs.get("transformer_options", {})
         if self._open:
-            self._begin_call(t)
+            self._begin_call(t, options)
         if not self._is_running():
             return apply_model(x, t, *args, **kwargs)
-        with ExitStack() as undo:
-            if self._traced and self._traced_on is not None:
-                self._traced.install(undo, x.device, self._traced_on)
-            output = apply_model(x, t, *args, **kwargs)
-        self._layers.forget_merged_weight()
+        call = functools.partial(self._with_patches, functools.partial(apply_model, x, t, *args, **kwargs), x.device)
+        output = self._ranges.references.record(call, options) if self._ranges else call()
         if self._is_displaced():
             merged.report_all_merged(self._other_loader, self._context.report, DISPLACED, hooks=False)
             cannot_fuse(self._context.settings, self._context.report, DISPLACED)
         return output
+
+    def _with_patches(self, call: Callable[[], Any], device: torch.device) -> Any:
+        with ExitStack() as undo:
+            undo.callback(self._layers.forget_merged_weight)
+            if self._traced and self._traced_on is not None:
+                self._traced.install(undo, device, self._traced_on)
+            return call()
 
     def _cover_forward(self, undo: ExitStack) -> Any:
         model = self._base.diffusion_model
@@ -204,11 +232,3 @@ class ModelRunner:
         if not self._is_displaced():
             self._blocks.call_ended()
         return output
-
-    def _report_early_layers(self) -> None:
-        """Reports the layers that ran before the first step, where a range cannot be honoured."""
-        report = self._context.report
-        early = {leaf.path for leaf in self._layers.called if leaf.was_called}
-        for path in early.union(report.merged.get(Report.READ_DIRECTLY, ())):
-            for window in filter(self._schedule.is_partial, self._taken.windows.get(path, ())):
-                report.add(report.unranged, f"{window.slot}, on layers that run once, before sampling", path)

@@ -167,7 +167,7 @@ def _inpaints(mask: torch.Tensor | None, shape: Sequence[int]) -> bool:
 def _joined_or_apart(plan_for: Callable[[int], Plan], prompts: int, watched: bool) -> tuple[int, Plan]:
     """How many prompts go through the model at once, and the plan for that.
 
-    With room, ComfyUI joins them all. We join as many as fit, wherever another node may depend on it or it costs nothing.
+    With room, ComfyUI joins them all. We join as many as fit, where another node may depend on it or it costs nothing.
     """
     apart = plan_for(1)
     for count in range(prompts, 1, -1):  # Prompts that are for different steps never share a call.

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import comfy.model_management
@@ -13,14 +14,15 @@ import torch
 from comfy.patcher_extension import CallbacksMP, WrappersMP, add_wrapper_with_key
 
 from lorasafe.comfyui.fused.context import Context
-from lorasafe.comfyui.host import methods, patcher_calls
+from lorasafe.comfyui.host import methods, patcher_calls, second_models
 from lorasafe.comfyui.host.allocations import count_pauses
 from lorasafe.comfyui.host.clones import unpatched_module
 from lorasafe.comfyui.host.layer_calls import honour_force_forward
 from lorasafe.comfyui.host.merges import explain_hook_failures
-from lorasafe.comfyui.host.swaps import cover
+from lorasafe.comfyui.host.second_models import Held
+from lorasafe.comfyui.host.swaps import cover, wrap_first
 from lorasafe.comfyui.host.twin import twin
-from lorasafe.comfyui.lora import kept, merged, takeover
+from lorasafe.comfyui.lora import kept, merged, ranges, takeover
 from lorasafe.comfyui.lora.schedule import Schedule
 from lorasafe.comfyui.sampling.layers import compute_dtype
 from lorasafe.comfyui.sampling.model import ModelRunner, cannot_fuse
@@ -33,22 +35,28 @@ if TYPE_CHECKING:
 
 OPTION = "lorasafe_run"
 """The key of the run in `transformer_options`."""
+TRAINING = "ComfyUI is training"
 
 
 @contextmanager
-def taken_over(guider: Any, given: Mapping[str, Any], asked: Request, report: Report, own_key: str) -> Iterator[None]:
-    """Surrounds one run, whose LoRAs we apply instead of ComfyUI. `given` has the arguments of `outer_sample`."""
-    patcher, traced = guider.model_patcher, asked.engine == "torch"
-    settings = asked.settings if asked.engine == "rust" else None
-    if reason := _obstacle(patcher):
-        cannot_fuse(settings, report, reason)
-        merged.report_all_merged(patcher, report, reason)
-        yield
-        return
+def taken_over(
+    guider: Any, held: Held, given: Mapping[str, Any], asked: Request, report: Report, own_key: str
+) -> Iterator[None]:
+    """Surrounds one run of the MODEL in `held`, whose LoRAs we apply. `given` has the arguments of `outer_sample`."""
+    patcher, is_main = held.get(), held.key == second_models.main_model(guider).key
+    traced, settings = asked.engine == "torch", asked.settings if asked.engine == "rust" else None
+    strengths = [strength for patches in patcher.patches.values() for strength in ranges.slot_strengths(patches)]
+    schedule = Schedule(patcher.get_model_object("model_sampling"), given["sigmas"], strengths)
+    if obstacle := _obstacle(patcher):
+        cannot_fuse(settings, report, obstacle)
+        settings, traced = None, False
+        if not schedule.has_ranges or obstacle == TRAINING:
+            merged.report_all_merged(patcher, report, obstacle)
+            yield
+            return
 
     policy = takeover.Policy(asked.lora_mode, traced, _tokens(patcher, given), _gpu(patcher))
-    schedule = Schedule(patcher.get_model_object("model_sampling"), given["sigmas"])
-    taken = takeover.take(patcher, policy, schedule, report, own_key)
+    taken = takeover.take(patcher, policy, schedule, report, own_key, obstacle)
     in_place = kept.inherit(patcher.model, taken.stacks)
     with ExitStack() as undo:
         loaded = patcher
@@ -58,30 +66,48 @@ def taken_over(guider: Any, given: Mapping[str, Any], asked: Request, report: Re
             explain_hook_failures(undo, loaded, "; ".join(sorted(taken.hook_reasons)))
         run = _Run(patcher.model, taken, schedule, settings, report, traced)
         undo.callback(run.close)
-        # The callback comes after loading, once for each GPU's model, with the object patches in place.
-        loaded.add_callback_with_key(CallbacksMP.ON_PRE_RUN, run.key, run.enter)
-        undo.callback(loaded.remove_callbacks_with_key, CallbacksMP.ON_PRE_RUN, run.key)
+        run.watch(undo, loaded, guider.model_options, is_main)
         if taken.stacks or taken.vectors:
             run.reserve(max(taken.device_bytes(None if traced else compute_dtype(patcher)) - in_place, 0))
             honour_force_forward(undo)
         count_pauses(undo)
-        undo.callback(setattr, guider, "model_patcher", patcher)
-        guider.model_patcher = loaded
-        guider.model_options["transformer_options"][OPTION] = run
-        add_wrapper_with_key(WrappersMP.APPLY_MODEL, OPTION, run.reenter, guider.model_options, is_model_options=True)
+        for place in (held, *second_models.others(guider)):  # A guider may hold one MODEL twice.
+            if place.get() is patcher:
+                undo.callback(place.set, patcher)
+                place.set(loaded)
+        if is_main and not obstacle:
+            guider.model_options["transformer_options"][OPTION] = run
         yield
-        if (taken.stacks or taken.vectors) and len(given["sigmas"]) > 1 and run.was_bypassed():
+        if is_main and (taken.stacks or taken.vectors) and len(given["sigmas"]) > 1 and run.was_bypassed():
             raise RuntimeError(
                 "This sampler did not run the model in a way that we can follow, so LoRA-Safe Compile could not "
                 "apply its LoRAs. Set lora_mode to merge on the stack or compile node."
             )
+        run.report_lost_layers()
+        if len(given["sigmas"]) > 1 and run.has_begun:
+            _report_idle_slots(patcher, strengths, schedule, taken, report)
     if not getattr(patcher, "notices_offloading", False):  # A placement's budgets have no room for them between runs.
         kept.keep(patcher.model, patcher.load_device, taken.stacks)
 
 
+def _report_idle_slots(
+    patcher: Any, strengths: list[ranges.SlotStrength], schedule: Schedule, taken: takeover.Taken, report: Report
+) -> None:
+    """Names each slot whose range held no step, and takes its layers out of those that the LoRAs ran on."""
+    idle = {(it.slot, it.start, it.end) for it in strengths if not schedule.has_acted(schedule.switch(it))}
+    for slot, start, end in sorted(idle):
+        report.idle.append(f"{slot} did nothing: no step of this run is in its range, {start:g} to {end:g}")
+    if idle:
+        report.loras = merged.count_loras(patcher, lambda strength: schedule.has_acted(schedule.switch(strength)))
+        report.branches = {path for path in report.branches if any(map(schedule.has_acted, taken.switches[path]))}
+
+
 def _obstacle(patcher: Any) -> str | None:
+    """Why ComfyUI must merge every patch of this run."""
     if getattr(comfy.model_management, "in_training", False):  # A backward pass runs blocks outside any model call.
-        return "ComfyUI is training"
+        return TRAINING
+    if merged.is_compiled_by_another_node(patcher):
+        return "another node runs torch.compile"
     original = unpatched_module(patcher, "diffusion_model")
     same_kind = type(patcher.get_model_object("diffusion_model")) is type(original)
     return None if same_kind else "another node has replaced diffusion_model"
@@ -121,6 +147,7 @@ class _Run:
         """By the `id` of each GPU's base model."""
         self.traced, self.key = traced, f"lorasafe_run_{id(self)}"
         self._called_before_start = False
+        self._enters_on_load = False
         self.devices: dict[str, torch.device] = {}
         """Where a placement runs each layer that has a stack."""
 
@@ -156,12 +183,27 @@ class _Run:
 
         cover(self._undo, self._base, methods.MEMORY_REQUIRED, memory_required)
 
+    def watch(self, undo: ExitStack, loaded: Any, model_options: dict[str, Any], is_main: bool) -> None:
+        """Has ComfyUI tell this run when `loaded` is ready, when a step begins and when the model is called."""
+        # The callback comes after loading, once for each GPU's model, with the object patches in place.
+        loaded.add_callback_with_key(CallbacksMP.ON_PRE_RUN, self.key, self.enter)
+        undo.callback(loaded.remove_callbacks_with_key, CallbacksMP.ON_PRE_RUN, self.key)
+        self._enters_on_load = not is_main  # Not every holder of a second model calls `pre_run`.
+        patcher_calls.surround(self._undo, self._around_patcher)
+        add_wrapper_with_key(WrappersMP.APPLY_MODEL, self.key, self.reenter, model_options, is_model_options=True)
+        if self._schedule.has_ranges:
+            # First, since other wrappers, and ControlNets, may call the model's layers before the model is called.
+            wrap_first(model_options, WrappersMP.PREDICT_NOISE, self.key, functools.partial(self._step, 1))
+            wrap_first(model_options, WrappersMP.CALC_COND_BATCH, self.key, functools.partial(self._step, 3))
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._models)
+
     def enter(self, patcher: Any) -> None:
         base, taken = patcher.model, self._taken
         if not self._open or id(base) in self._models:
             return
-        if not self._models:
-            patcher_calls.surround(self._undo, self._around_patcher)
         if base is not self._base:
             taken = dataclasses.replace(taken, stacks={path: stack.copy() for path, stack in taken.stacks.items()})
         context = Context(self._settings, self._report)
@@ -169,7 +211,7 @@ class _Run:
         traced_on = self.devices if self.traced else None
         model = self._models[id(base)] = ModelRunner(patcher, taken, self._schedule, context, self._is_ours, traced_on)
         self._undo.callback(model.close)
-        model.install()
+        model.install(patcher)
 
     def reenter(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         if model := self._models.get(id(executor.class_obj)):
@@ -182,6 +224,11 @@ class _Run:
         models = self._models.values()
         return self._called_before_start or (bool(models) and not any(model.was_used() for model in models))
 
+    def report_lost_layers(self) -> None:
+        for model in self._models.values():
+            for path, remedy in model.unused_layers().items():
+                self._report.add(self._report.unused, remedy, path)
+
     def close(self) -> None:
         self._open = False
         self._undo.close()
@@ -190,6 +237,18 @@ class _Run:
     def _is_ours(self, patcher: Any) -> bool:
         return bool(patcher.get_callbacks(CallbacksMP.ON_PRE_RUN, self.key))
 
-    def _around_patcher(self, patcher: Any, method: str) -> AbstractContextManager[object]:
+    def _step(self, sigma_at: int, executor: Any, *args: Any) -> Any:
+        """A wrapper whose arguments have the step's sigmas at `sigma_at`, and the model's options after them."""
+        if self._open:
+            self._schedule.move_to(float(args[sigma_at].flatten()[0]))
+            for model in self._models.values():
+                model.follow_ranges(args[sigma_at + 1].get("transformer_options", {}))
+        return executor(*args)
+
+    @contextmanager
+    def _around_patcher(self, patcher: Any, method: str) -> Iterator[None]:
         model = self._models.get(id(patcher.model))
-        return model.aside(patcher, method) if model else nullcontext()
+        with model.aside(patcher, method) if model else nullcontext():
+            yield
+        if self._enters_on_load and method == "partially_load" and self._is_ours(patcher):
+            self.enter(patcher)

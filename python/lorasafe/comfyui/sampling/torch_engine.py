@@ -23,6 +23,7 @@ from lorasafe.comfyui.host import methods
 from lorasafe.comfyui.host.allocations import planner_is_on
 from lorasafe.comfyui.host.layer_classes import share_classes
 from lorasafe.comfyui.host.swaps import cover
+from lorasafe.engine.tensors import stored_weight
 from lorasafe.engine.torch_compile import compiler
 from lorasafe.engine.torch_compile.targets import WHOLE_MODEL, may_capture, targets
 from lorasafe.report import OPTION, Report
@@ -193,7 +194,7 @@ _check_toolchain = functools.cache(compiler.check_toolchain)
 
 
 def _why_untraceable(module: Module, device: torch.device) -> str | None:
-    own, weight = vars(module), module._parameters.get("weight")
+    own, weight = vars(module), stored_weight(module)
     if "_v" in own:
         return "dynamic VRAM loads its weight"
     if own.get("weight_function") or own.get("bias_function") or getattr(weight, "patches", None):

@@ -16,6 +16,7 @@ from lorasafe.comfyui.host.swaps import restore
 from lorasafe.comfyui.sampling.layers import Layers
 from lorasafe.engine.branch import Packing, add_branch
 from lorasafe.engine.regions import Branch
+from lorasafe.engine.tensors import stored_weight
 from lorasafe.engine.torch_compile.compiler import as_function
 
 
@@ -38,7 +39,7 @@ class TracedBranches:
             if leaf.stack.fold or self._layers.exposures[leaf.path].streams:  # Its weight is made at each use.
                 forward = functools.partial(_outside_graph, leaf)
             else:
-                forward = functools.partial(_with_branch, self._bare_copy(leaf), leaf.branch(packing))
+                forward = functools.partial(_with_branch, leaf, self._bare_copy(leaf), leaf.branch(packing))
                 self._installed.append((leaf, packing))
             holder[name] = ours = as_function(forward)
             undo.callback(restore, holder, name, ours, leaf)
@@ -57,7 +58,14 @@ class TracedBranches:
         own = vars(self._bare[leaf.path])
         own.clear()
         own.update(vars(module))
-        for name in ("weight", "forward", "_v"):  # A placement hides the last from every layer too.
+        own["_parameters"] = {**module._parameters, "weight": stored_weight(module)}
+        for name in (
+            "weight",
+            "forward",
+            "_apply",
+            "state_dict",
+            "_v",
+        ):  # A placement hides the last from every layer too.
             own.pop(name, None)
         return self._bare[leaf.path]
 
@@ -67,5 +75,6 @@ def _outside_graph(leaf: LeafRunner, x: torch.Tensor) -> torch.Tensor:
     return leaf(x)
 
 
-def _with_branch(bare: Any, branch: Branch | None, x: torch.Tensor) -> torch.Tensor:
+def _with_branch(leaf: LeafRunner, bare: Any, branch: Branch | None, x: torch.Tensor) -> torch.Tensor:
+    leaf.was_called = True
     return add_branch(type(bare).forward(bare, x), x, branch)

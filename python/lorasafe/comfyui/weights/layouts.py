@@ -23,7 +23,7 @@ from lorasafe.comfyui.host.checkpoints import source_file
 from lorasafe.comfyui.host.quantised_tensors import FP8_LAYOUTS, INT8_LAYOUT, int8_group
 from lorasafe.engine.regions import Leaf
 from lorasafe.engine.rotation import int8_fault, int8_storage
-from lorasafe.engine.tensors import DTYPE_NAMES, PLAIN_TENSORS
+from lorasafe.engine.tensors import DTYPE_NAMES, PLAIN_TENSORS, stored_weight
 
 _KNOWN_TENSORS = {"weight", "bias", "input_scale", "pre_quant_scale", "scale_weight", "scale_input"}
 
@@ -57,8 +57,8 @@ class Layout:
         return self._cast(leaf, x) if lent is None else nullcontext(lent)
 
     def in_place(self, leaf: Any, x: Tensor) -> Leaf | None:
-        """What `borrow` would lend, if that needs no cast. It reads the parameters, which never show a run's LoRAs."""
-        weight, bias = leaf._parameters["weight"], leaf._parameters.get("bias")
+        """What `borrow` would lend, if that needs no cast. It never has a run's LoRAs in it."""
+        weight, bias = stored_weight(leaf), dict.get(leaf._parameters, "bias")
         return self._lent(leaf, weight, bias, x) if casting.is_ready(leaf, weight, bias, x) else None
 
     def _lent(self, leaf: Any, weight: Tensor, bias: Tensor | None, x: Tensor) -> Leaf:

@@ -17,6 +17,7 @@ from lorasafe.comfyui.host import casting, quantised_tensors
 from lorasafe.comfyui.host.decoded_weight import DecodedWeight
 from lorasafe.comfyui.host.packed_patcher import PackedLayer, Patch
 from lorasafe.engine.placement.packing import Format, unpack
+from lorasafe.engine.tensors import stored_weight
 
 Load = Callable[["QuantisedLinear", str, Tensor], None]
 
@@ -75,8 +76,7 @@ class QuantisedLinear(comfy.ops.manual_cast.Linear, PackedLayer):
     @property
     def stored(self) -> Tensor:
         """The packed codes; or floats, where the layer has no format or shows a LoRA branch to other code."""
-        own = self.__dict__
-        return own["weight"] if "weight" in own else own["_parameters"]["weight"]
+        return vars(self)["_parameters"]["weight"]
 
     @property
     def weight(self) -> Tensor:
@@ -89,7 +89,7 @@ class QuantisedLinear(comfy.ops.manual_cast.Linear, PackedLayer):
         return self.decoded(None if on_each_use else self.patch, self.hook_patch)
 
     def decoded(self, *functions: Patch | None) -> Tensor:
-        packed: Tensor = vars(self)["_parameters"]["weight"]
+        packed: Tensor = stored_weight(self)
         decode = functools.partial(self._with_patches, packed, self.scale_weight, [*filter(None, functions)])
         return DecodedWeight(packed, (self.out_features, self.in_features), self.dtype, decode)
 

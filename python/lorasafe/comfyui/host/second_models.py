@@ -1,0 +1,77 @@
+"""The two places where a MODEL is used and none of its wrappers or callbacks runs.
+
+A guider may hold a second MODEL, and a model merge takes only the patches of its second. So from the first use of one
+of our nodes, one method of each is wrapped for good. Both wrappers do nothing for a MODEL that our nodes never saw.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from comfy.model_patcher import ModelPatcher
+from comfy.samplers import CFGGuider
+
+from lorasafe.comfyui.host.swaps import cover
+
+
+class Held(NamedTuple):
+    """Where a guider or a patcher holds a MODEL: `holder[key]`."""
+
+    holder: Any
+    key: Any
+
+    def get(self) -> Any:
+        return self.holder[self.key]
+
+    def set(self, patcher: Any) -> None:
+        self.holder[self.key] = patcher
+
+
+def main_model(guider: Any) -> Held:
+    return Held(vars(guider), "model_patcher")
+
+
+def others(guider: Any) -> Iterator[Held]:
+    """Each further MODEL in the guider's attributes, or in their lists, and each that its main one loads with it."""
+    additional = (models for key, models in guider.model_patcher.additional_models.items() if key != "multigpu")
+    lists = [*(value for value in vars(guider).values() if type(value) is list), *additional]
+    places = [Held(vars(guider), name) for name in vars(guider) if name not in ("model_patcher", "loaded_models")]
+    places += [Held(models, index) for models in lists for index in range(len(models))]
+    return (place for place in places if isinstance(place.get(), ModelPatcher))
+
+
+@functools.cache
+def wrap_guiders(wrapper: Callable[..., Any]) -> None:
+    """Has every guider run `wrapper(guider, its MODEL, outer_sample, ...)` in place of `outer_sample(...)`."""
+    sample = CFGGuider.sample
+
+    @functools.wraps(sample)
+    def wrapped(guider: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as undo:
+            cover(
+                undo,
+                guider,
+                "outer_sample",
+                functools.partial(wrapper, guider, guider.model_patcher, guider.outer_sample),
+            )
+            return sample(guider, *args, **kwargs)
+
+    CFGGuider.sample = wrapped
+
+
+@functools.cache
+def wrap_model_merges(notice: Callable[[Any, list[Any]], None]) -> None:
+    """Calls `notice(patcher, patches)` when a model merge gives `patcher` a weight that has patches of its own."""
+    add_patches = ModelPatcher.add_patches
+
+    @functools.wraps(add_patches)
+    def wrapped(patcher: Any, patches: Any, *args: Any, **kwargs: Any) -> Any:
+        for value in patches.values():
+            if isinstance(value, list) and len(value) > 1:
+                notice(patcher, value[1:])
+        return add_patches(patcher, patches, *args, **kwargs)
+
+    ModelPatcher.add_patches = wrapped

@@ -1,0 +1,51 @@
+"""Patches on a block's own tables, such as Wan's `modulation`, and on buffers. It loads without the native module.
+
+ComfyUI records those and never applies them. So a patch from its loaders stays without effect, as in plain ComfyUI,
+and one from the stack node is ours to apply: in a run, and whenever ComfyUI loads the model, as it does to save it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from lorasafe.comfyui.host.clones import unpatched_module
+from lorasafe.comfyui.host.merges import merge_ignored
+from lorasafe.comfyui.lora.ranges import SlotStrength, of_other_model
+
+IGNORED = "ComfyUI's loaders never apply a patch on a block's own table; load the file with the stack node"
+
+
+def has_layers(module: Any) -> bool:
+    """Whether it has parameters below it. ComfyUI loads and patches only the parameters of modules that have none."""
+    return any(next(child.parameters(), None) is not None for child in module.children())
+
+
+def is_table(patcher: Any, key: str) -> bool:
+    path, _, name = key.rpartition(".")
+    module = unpatched_module(patcher, path) if path else None
+    return module is not None and (name in module._buffers or has_layers(module))
+
+
+def own_patches(patches: Sequence[Any]) -> list[Any]:
+    """The stack node's patches among those of a table, each at the strength that model merges leave it."""
+
+    def scaled(own: list[Any], factor: float) -> list[Any]:
+        return own if factor == 1 else [(patch[0].times(factor), *patch[1:]) for patch in own]
+
+    own: list[Any] = []
+    for patch in patches:
+        own = scaled(own, patch[2])
+        own += [patch] if isinstance(patch[0], SlotStrength) else scaled(own_patches(of_other_model(patch)), patch[0])
+    return own
+
+
+def has_ignored_lora(patches: Sequence[Any]) -> bool:
+    return any(not isinstance(patch[0], SlotStrength) and not isinstance(patch[1], list) for patch in patches)
+
+
+def merge(patcher: Any) -> None:
+    """Merges the stack node's patches into the tables of the model that `patcher` has just loaded."""
+    for key, patches in patcher.patches.items():
+        if is_table(patcher, key) and (own := own_patches(patches)):
+            merge_ignored(patcher, key, own)

@@ -1,0 +1,111 @@
+"""Stand-ins for a layer's weight, which have its class and dtype, and compute their values only when those are read.
+
+Two uses need no 8-bit format, and get the values unrounded: `linear`, and the widening of a plain fp8 weight. They are
+how ComfyUI's own layers use a weight, so a `forward` that only wraps theirs adds no noise.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from lorasafe.comfyui.host.places import RAM
+
+_ASKS_FORM = {
+    *("shape", "size", "ndim", "dim", "numel", "nelement", "__len__", "dtype", "element_size", "itemsize", "__hash__"),
+    *("is_floating_point", "requires_grad", "grad", "grad_fn", "is_leaf", "layout", "is_meta", "is_nested"),
+    *("is_sparse", "is_quantized", "is_inference", "is_contiguous", "stride"),
+}
+_ASKS_PLACE = {"device", "is_cuda", "is_cpu", "get_device"}
+_CHANGES_NOTHING = {"data", "detach", "requires_grad_"}
+_CONVERTS = {"to", "float", "half", "bfloat16"}
+_WRITES = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
+
+
+class Source(Protocol):
+    """What a stand-in asks."""
+
+    def stored(self) -> Tensor:
+        """A tensor of the same class and dtype, on the same device."""
+
+    def read(self, by_address: bool = False) -> Tensor:
+        """The real tensor. With `by_address`, it must outlive the reader's reference to it."""
+
+    def unrounded(self) -> Tensor:
+        """Its values in f32, before they are rounded to its format."""
+
+    def refuse_write(self) -> NoReturn: ...
+
+
+class StandIn(Tensor):
+    _is_param = True  # So torch takes it for a `Parameter`.
+    _source: Source
+
+    def __getattr__(self, name: str) -> Any:
+        """The attributes of a quantised class, such as its codes. Those that are plain settings need no values."""
+        setting = getattr(self._source.stored(), name)
+        return setting if isinstance(setting, str | int | torch.dtype) else getattr(self._source.read(), name)
+
+    def __deepcopy__(self, _: Any) -> Tensor:
+        return torch.nn.Parameter(self._source.read().clone(), requires_grad=False)
+
+    def data_ptr(self) -> int:
+        return self._source.read(by_address=True).data_ptr()
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        return self._source.stored().nbytes
+
+    def _converted(self, convert: Callable[[Tensor], Tensor]) -> Tensor:
+        empty = torch.empty(0, dtype=self.dtype, device=self.device)
+        if (wanted := convert(empty)) is empty:
+            return self
+        widens = type(self) is StandIn and wanted.is_floating_point() and wanted.itemsize > self.itemsize == 1
+        return convert(self._source.unrounded() if widens else self._source.read())
+
+    @classmethod
+    def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+        if isinstance(kwargs.get("out"), StandIn):
+            kwargs["out"]._source.refuse_write()
+        if name == "linear" and len(args) > 1 and isinstance(args[1], StandIn) and args[0].dtype.itemsize > 1:
+            return func(args[0], args[1]._source.unrounded().to(args[0].dtype), *args[2:], **kwargs)
+        if args and isinstance(args[0], StandIn):
+            if name in _CONVERTS:
+                return args[0]._converted(lambda tensor: func(tensor, *args[1:], **kwargs))
+            if name in _ASKS_FORM:
+                with torch._C.DisableTorchFunctionSubclass():
+                    return func(*args, **kwargs)
+            if name in _ASKS_PLACE:
+                return func(args[0]._source.stored())
+            if name in _CHANGES_NOTHING:
+                return args[0]
+            if name in _WRITES or (name.endswith("_") and not name.endswith("__")):
+                args[0]._source.refuse_write()
+        return cls.__torch_dispatch__(func, (), args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(StandIn, lambda weight: weight._source.read(), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def stand_in(source: Source, shape: tuple[int, ...], dtype: torch.dtype, base: type[Tensor] = Tensor) -> Tensor:
+    """`base` is the quantised class that it must be an instance of, if any."""
+    weight = Tensor._make_wrapper_subclass(_class_for(base), shape, dtype=dtype, device=RAM)
+    weight._source = source
+    return weight
+
+
+@functools.cache
+def _class_for(base: type[Tensor]) -> type[StandIn]:
+    def real_tensor(_: Any, *args: Any, **kwargs: Any) -> Tensor:  # The methods of `base` call `type(self)(...)`.
+        return base(*args, **kwargs)
+
+    return StandIn if base is Tensor else type(base.__name__, (StandIn, base), {"__new__": real_tensor})
