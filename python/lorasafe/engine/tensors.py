@@ -10,7 +10,7 @@ PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 def stored_weight(layer: torch.nn.Module) -> Tensor:
     """The layer's own weight. During a run, its `weight` and `_parameters` give other code one with its LoRAs."""
-    return dict.get(layer._parameters, "weight")  # type: ignore[return-value]
+    return dict.get(layer._parameters, "weight")  # type: ignore[arg-type, return-value]
 
 
 def stored_parameters(module: torch.nn.Module) -> list[tuple[str, Tensor]]:

@@ -51,7 +51,7 @@ class Vector:
         module, name = self._module, self._name
         own_levels = [levels.get(patch.switch, 0.0) for patch in self._patches]
         holder = module._parameters if name in module._parameters else module._buffers
-        stored = holder[name]
+        stored: Any = holder[name]
         # Dynamic VRAM would cache a swapped parameter past the run, so there the value comes from a weight function.
         streams = self._dynamic and "_v" in vars(module) and name in ("weight", "bias")
         same_place = stored is self._stored and (stored.device, streams) == self._place

@@ -146,7 +146,8 @@ def _with_mode(clone: Any, lora_mode: str, node: str | None) -> Any:
     """Has runs of `clone` apply its LoRAs in this mode. `auto` keeps the choice of a stack node upstream."""
     from lorasafe.comfyui.sampling import session
 
-    session.attach(clone, node=node, topic="loras", **({} if lora_mode == "auto" else {"stack_mode": lora_mode}))
+    mode = session.request(clone).stack_mode if lora_mode == "auto" else lora_mode
+    session.attach(clone, node=node, topic="loras", stack_mode=mode)
     return clone
 
 

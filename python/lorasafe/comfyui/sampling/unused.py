@@ -38,7 +38,7 @@ class Blocks:
             notice_calls(undo, self._model.get_submodule(path), self.called, path)
 
     def unused(self, used: Collection[str]) -> list[str]:
-        found = []
+        found: list[str] = []
         for block, paths in self._layers.items():
             idle = {path for path in paths if path not in used}
             if block in self.called or len(idle) < len(paths):
