@@ -24,6 +24,12 @@ def forget_activations(base: Any, options: Mapping[str, Any]) -> None:
             getattr(holder, method)()
     for prompt in options.get("ar_state", {}).get("crossattn_caches", ()):  # The causal Wan models
         prompt["is_init"] = False
+    if (patcher := base.current_patcher) is not None:
+        base.current_patcher = patcher  # Qwen Image 2.1 and LongCat Avatar start their caches in this setter.
+        for writable in patcher.get_additional_models_with_key("writable"):  # Under dynamic VRAM they are kept here.
+            for slot in writable.model.modules():
+                if hasattr(slot, "key"):
+                    slot.key = None
 
 
 class References:

@@ -1,0 +1,96 @@
+"""Ranges on models that keep the k and v of the prompt or the references from the first step on."""
+
+import types
+
+import pytest
+import torch
+from helpers import EFFECT, TOLERANCE
+from lorasafe.lab.comfyui import zoo
+from lorasafe.lab.comfyui.seeded import with_lora
+from lorasafe.lab.seeded import noise, relative_error
+from lorasafe.report import last_report
+from stacking import stacked
+from test_dynamic_vram import dynamic  # noqa: F401
+
+# fmt: off
+CACHING = {
+    "Qwen Image 2.1": zoo.Family(
+        "QwenImage21", dict(num_attention_heads=2, num_layers=2, context_in_dim=64), ((64, 4, 4),), 64,
+        {"reference_latents": [noise("reference", 0, 1, 64, 4, 4)]},
+    ),
+    "MOSS-Image": zoo.Family(
+        "MOSSImage", dict(dim=256, ffn_dim=256, num_heads=2, num_layers=2, text_dim=64), ((128, 4, 4),), 64,
+        {"reference_latents": [noise("reference", 0, 1, 128, 4, 4)]},
+    ),
+    "LongCat Avatar": zoo.Family(
+        "LongCatVideo", dict(dim=256, ffn_dim=256, num_heads=2, num_layers=2, text_dim=64), ((16, 3, 4, 4),), 64,
+        {"cond_latents": noise("frames", 0, 1, 16, 2, 4, 4)},
+    ),
+}
+# fmt: on
+WAN = zoo.FAMILIES["wan"].resized(num_layers=1)
+PERCENTS, RANGE, INSIDE = (0, 0.1, 0.3, 0.5, 0.8, 1), {"start": 0.2, "end": 0.7}, (False, False, True, True, False)
+
+
+def steps(family, patcher, sigmas, given=None):
+    """Each call of the model in one run, as its input and output. `given` replaces the input."""
+    made, patcher = [], patcher.clone()
+
+    def record(apply_model, call):
+        x = call["input"] if given is None else given
+        made.append((x.clone(), apply_model(x, call["timestep"], **call["c"])))
+        return made[-1][1].clone()
+
+    patcher.set_model_unet_function_wrapper(record)
+    zoo.sample(family, patcher, sigmas=sigmas, cfg=2.0)
+    return made
+
+
+def assert_each_step_is_a_fresh_samplers(family, base, plain, file):
+    """`plain` is a second model with the weights of `base`, for ComfyUI alone."""
+    sampling = base.get_model_object("model_sampling")
+    sigmas = [min(float(sampling.percent_to_sigma(percent)), 1.0) for percent in PERCENTS]
+    made = steps(family, stacked(base, (file, RANGE)), sigmas)
+    assert not (last_report().unranged or last_report().merged)
+    for (x, output), sigma, inside in zip(made, sigmas[:-1], INSIDE, strict=True):
+        references = (steps(family, it, [sigma, 0], x)[0][1] for it in (plain, with_lora(plain, file)))
+        errors = [relative_error(output, reference) for reference in references]
+        assert errors[inside] < TOLERANCE and errors[not inside] > EFFECT
+
+
+@pytest.mark.parametrize("memory", ["whole", "dynamic"])
+@pytest.mark.parametrize("name", CACHING)
+def test_a_range_reaches_the_cached_keys_and_values(name, memory, dynamic):  # noqa: F811
+    if not (family := CACHING[name]).runs_here():
+        pytest.skip(f"this ComfyUI has no {name}")
+    plain = zoo.model(family)
+    if memory == "dynamic":
+        dynamic("kept")
+    assert_each_step_is_a_fresh_samplers(family, zoo.model(family), plain, zoo.lora(family, size=0.3))
+
+
+@pytest.mark.parametrize("holder", ["the model", "a writable model"])
+def test_a_range_empties_a_cache_that_is_kept_as_those_models_keep_theirs(holder, monkeypatch):
+    """Wan gets a cache of its embedded prompt, which counts as filled while its slot has a key."""
+    base, slot, fills = zoo.model(WAN), torch.nn.Module(), []
+    embedding, slot.key = base.model.diffusion_model.text_embedding, None
+
+    def embedded(context):
+        if slot.key is None:
+            slot.key, slot.value = context, type(embedding).forward(embedding, context)
+            fills.append(1)
+        return slot.value
+
+    def start_a_run(model, patcher):
+        vars(model)["current_patcher"] = patcher
+        if holder == "the model":
+            slot.key = None
+
+    in_run = property(lambda model: vars(model)["current_patcher"], start_a_run)
+    base.model.__class__ = type("Caching", (type(base.model),), {"current_patcher": in_run})
+    embedding.forward = embedded
+    if holder == "a writable model":
+        writable = [types.SimpleNamespace(model=torch.nn.ModuleList([slot]))]
+        monkeypatch.setattr(type(base), "get_additional_models_with_key", lambda _, key: writable * (key == "writable"))
+    assert_each_step_is_a_fresh_samplers(WAN, base, zoo.model(WAN), zoo.lora(WAN, size=0.3))
+    assert len(fills) == 3
