@@ -43,6 +43,10 @@ def slot_strengths(patches: Sequence[Any]) -> Iterator[SlotStrength]:
         yield from slot_strengths(of_other_model(patch))
 
 
+def of_patcher(patcher: Any) -> Iterator[SlotStrength]:
+    return (strength for patches in patcher.patches.values() for strength in slot_strengths(patches))
+
+
 def acting(patches: Sequence[Any], acts: Callable[[Any], bool], must_stay: Callable[[Any], Any]) -> list[Any]:
     """`patches` without those whose strength `acts` refuses. One whose adapter `must_stay` gets strength zero."""
     kept = []

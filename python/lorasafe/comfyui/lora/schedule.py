@@ -75,8 +75,11 @@ class Schedule:
         low, high = min(self._sigmas), max(self._sigmas)
         return not isinstance(switch, Window) or (switch.last_sigma <= high and switch.first_sigma >= low)
 
-    def has_acted(self, switch: Hashable) -> bool:
-        return not isinstance(switch, Window) or switch in self._reached
+    def has_acted(self, strength: Any) -> bool:
+        return self.any_was_on([self.switch(strength)])
+
+    def any_was_on(self, switches: Iterable[Hashable]) -> bool:
+        return any(not isinstance(switch, Window) or switch in self._reached for switch in switches)
 
     def is_partial(self, window: Window) -> bool:
         """Whether some of this run's steps are inside the range and others are not."""

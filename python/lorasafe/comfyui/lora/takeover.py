@@ -68,6 +68,10 @@ class Taken:
     """The same for each hook."""
     hook_reasons: set[str] = field(default_factory=set)
 
+    @property
+    def has_patches(self) -> bool:
+        return bool(self.stacks or self.vectors)
+
     def leaves_all(self, patcher: Any) -> bool:
         """Whether we took nothing, so that the run needs no twin."""
         whole = all(self.remaining.get(key) is patches for key, patches in patcher.patches.items())

@@ -145,8 +145,9 @@ class LoRAStack:
 def _with_mode(clone: Any, lora_mode: str, node: str | None) -> Any:
     """Has runs of `clone` apply its LoRAs in this mode. `auto` keeps the choice of a stack node upstream."""
     from lorasafe.comfyui.sampling import session
+    from lorasafe.comfyui.sampling.request import request
 
-    mode = session.request(clone).stack_mode if lora_mode == "auto" else lora_mode
+    mode = request(clone).stack_mode if lora_mode == "auto" else lora_mode
     session.attach(clone, node=node, topic="loras", stack_mode=mode)
     return clone
 

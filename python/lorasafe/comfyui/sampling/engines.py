@@ -12,13 +12,14 @@ from lorasafe import native
 from lorasafe.comfyui import families
 from lorasafe.comfyui.host.clones import clone_whole
 from lorasafe.comfyui.sampling import session
+from lorasafe.comfyui.sampling.request import request
 from lorasafe.settings import CHOICES, CompileSettings
 
 
 def compiled(model: Any, settings: CompileSettings, node: str | None) -> Any:
     """A clone of `model` that asks for `settings`. Nothing is inspected or compiled until it is sampled."""
     _check_inputs(settings, model.load_device)
-    clone, earlier = clone_whole(model), session.request(model).settings
+    clone, earlier = clone_whole(model), request(model).settings
     if earlier == settings:
         session.attach(clone, branches=False, node=node)
         return clone

@@ -13,6 +13,7 @@ from lorasafe.comfyui import families
 from lorasafe.comfyui.fused.blocks import BlockRunners
 from lorasafe.comfyui.fused.context import Context
 from lorasafe.comfyui.fused.family import Family
+from lorasafe.comfyui.fused.runner import BlockRunner
 from lorasafe.comfyui.fused.tuner import Tuner
 from lorasafe.comfyui.host import caches, methods, patcher_calls
 from lorasafe.comfyui.host.swaps import cover, restore
@@ -22,12 +23,13 @@ from lorasafe.comfyui.lora.takeover import Taken
 from lorasafe.comfyui.sampling import unused
 from lorasafe.comfyui.sampling.layers import Layers, compute_dtype
 from lorasafe.comfyui.sampling.ranges import RangeFollower
+from lorasafe.comfyui.sampling.state import Owner, Ownership
 from lorasafe.report import Report
 from lorasafe.settings import CompileSettings
 
-DISPLACED = "another node loaded the model again during the run"
+RELOADED = "another node loaded the model again during the run"
 
-_showing: dict[int, Layers] = {}
+_installed: dict[int, Layers] = {}
 """Whose patches are on each base model, by its `id`. A sampler may start a run inside another, on the same model."""
 
 
@@ -52,7 +54,7 @@ class ModelRunner:
     ) -> None:
         """`patcher` has loaded its model. On the torch engine, `traced_on` has the layers that a placement moved."""
         self._base, self._taken, self._schedule, self._context = patcher.model, taken, schedule, context
-        self._is_ours, self._traced_on = is_ours, traced_on
+        self._ownership = Ownership(self._base, is_ours, taken.has_patches)
         self._layers = Layers(patcher, taken, context, native=traced_on is None)
         if hasattr(patcher, "get_free_memory"):  # It counts what dynamic VRAM would give back.
             context.measure_free_bytes = patcher.get_free_memory
@@ -66,29 +68,24 @@ class ModelRunner:
         if traced_on is not None:
             from lorasafe.comfyui.sampling.traced import TracedBranches
 
-            self._traced = TracedBranches(self._layers, compute_dtype(patcher))
+            self._traced = TracedBranches(self._layers, compute_dtype(patcher), traced_on)
         self._undo = ExitStack()
-        self._loaded_uuid = self._base.current_weight_patches_uuid
-        self._other_loader: Any = None
-        """The patcher that loaded the model last, unless it is ours."""
-        self._patcher_calls = 0
         self._ranges: RangeFollower | None = None
-        self._swapped_blocks: list[Any] = []
+        self._running_blocks: list[BlockRunner] = []
+        """Those that are installed, during a call of the model."""
         self._forward: Any = None
         self._apply_model: Any = None
-        self._open = True
-        self.called = False
 
-    def install(self, patcher: Any) -> None:
+    def install(self, patcher: Any, on_call: Callable[[], None]) -> None:
         """Wraps the model's own methods. A wrapper in the options would be lost if another node rewrote those."""
-        base = self._base
+        base, self._on_call = self._base, on_call
         self._layers.install(self._blocks.called_leaves())
         if self._traced is None:  # torch.compile would trace the notes.
             self._patched_blocks.watch(self._undo)
         if self._schedule.has_ranges:
             report = self._context.report
             self._ranges = RangeFollower(self._undo, patcher, self._taken, self._schedule, self._layers, report)
-        if self._taken.stacks or self._taken.vectors:  # Some models keep a cache from one run to the next.
+        if self._taken.has_patches:  # Some models keep a cache from one run to the next.
             caches.forget_activations(base, {})
             self._undo.callback(caches.forget_activations, base, {})
         self._apply_model = functools.partial(self._call_model, base.apply_model)
@@ -97,116 +94,98 @@ class ModelRunner:
             self._forward = self._cover_forward(self._undo)
         self._settle()
 
-    def reenter(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def reinstall_for(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Makes one call of the model, wrapping again any method that an object patch has replaced since `install`."""
         with ExitStack() as undo:
             if self._forward and self._base.diffusion_model.forward is not self._forward:
                 self._cover_forward(undo)
-            if vars(self._base).get(methods.APPLY_MODEL) is not self._apply_model:
-                self._begin_call(args[1], options := args[5] if len(args) > 5 else kwargs["transformer_options"])
-                if self._ranges:
-                    return self._ranges.references.record(functools.partial(call, *args, **kwargs), options)
-            return call(*args, **kwargs)
+            if vars(self._base).get(methods.APPLY_MODEL) is self._apply_model:
+                return call(*args, **kwargs)
+            options = args[5] if len(args) > 5 else kwargs["transformer_options"]
+            return self._called(functools.partial(call, *args, **kwargs), args[1], options)
 
     @contextmanager
-    def aside(self, patcher: Any, method: str) -> Iterator[None]:
+    def uninstalled(self, patcher: Any, method: str) -> Iterator[None]:
         """Surrounds a patcher's work on the model, which must see the stored weights and nothing of ours."""
-        self._patcher_calls += 1
         self._layers.hide()
         try:
-            yield
+            with self._ownership.patcher_at_work(patcher, method):
+                yield
         finally:
-            self._patcher_calls -= 1
-            if not self._patcher_calls:
-                if method in patcher_calls.LOADS:
-                    self._other_loader = None if self._is_ours(patcher) else patcher
+            if self._ownership.owner() is not Owner.PATCHER:
                 if method not in patcher_calls.OTHERS:
                     self._layers.forget_plans()
                 self._settle()
 
     def follow_ranges(self, options: Mapping[str, Any]) -> None:
-        if self._ranges and self._is_running() and not self._is_displaced():
+        if self._ranges and self._ownership.owner() is Owner.RUN:
             self._ranges.follow(options, self._settle)
 
-    def was_used(self) -> bool:
-        return self.called or any(leaf.was_called for leaf in self._layers.called) or bool(self._layers.used())
+    def layers_were_used(self) -> bool:
+        return any(leaf.was_called for leaf in self._layers.called) or bool(self._layers.used())
 
     def unused_layers(self) -> dict[str, str]:
         """Each layer whose LoRAs should have acted and may have been lost, with the remedy."""
-        if self._is_displaced():
-            return {}
-        idle, exposures = self._patched_blocks.unused(self._layers.used()), self._layers.exposures
-        acted = (path for path in idle if any(map(self._schedule.has_acted, self._taken.switches[path])))
-        return {path: unused.REMEDY_UNDER_DYNAMIC_VRAM if exposures[path].streams else unused.REMEDY for path in acted}
+        idle = [] if self._ownership.was_reloaded() else self._patched_blocks.unused(self._layers.used())
+        acted = (path for path in idle if self._schedule.any_was_on(self._taken.switches[path]))
+        return {path: unused.remedy(self._layers.exposures[path].streams) for path in acted}
 
     def close(self) -> None:
-        self._open = False
-        if _showing.get(id(self._base)) is self._layers:
-            del _showing[id(self._base)]
+        self._ownership.end()
+        if _installed.get(id(self._base)) is self._layers:
+            del _installed[id(self._base)]
         self._undo.close()
         self._layers.close()
         self._blocks.close()
         self._context.ways.close()
-        self._forward = self._apply_model = self._traced = self._other_loader = self._ranges = None
+        self._forward = self._apply_model = self._traced = self._ranges = None
         for executor in self._context.executors:
             for line in executor.take_notes():
                 self._context.report.add_note(line)
 
-    def _is_running(self) -> bool:
-        current = self._base.current_patcher  # A sampler may run a sibling of this model in the middle of our run.
-        return self._open and (current is None or self._other_loader is None or self._is_ours(current))
-
-    def _is_displaced(self) -> bool:
-        """Whether other code has since loaded a patcher that is not the twin, with its own patches merged in."""
-        changed = self._base.current_weight_patches_uuid not in (None, self._loaded_uuid)
-        return changed and self._other_loader is not None and bool(self._taken.stacks or self._taken.vectors)
-
     def _settle(self) -> None:
         """Turns on the patches that should act now, at their present strengths, and turns off the rest."""
-        layers, displaced = self._layers, self._is_displaced()
-        if self._is_running():
-            if (other := _showing.setdefault(id(self._base), layers)) is not layers:
+        layers, owner = self._layers, self._ownership.owner()
+        if owner.is_sampled:
+            if (other := _installed.setdefault(id(self._base), layers)) is not layers:
                 other.hide()
-                _showing[id(self._base)] = layers
-            own = {} if displaced else self._schedule.levels()
+                _installed[id(self._base)] = layers
+            own = self._schedule.levels() if owner is Owner.RUN else {}
             layers.show({**own, **hook_levels(self._base.current_patcher)})
         else:
             layers.hide()
             layers.set_levels({})
-        for runner in self._swapped_blocks:
-            runner.active = self._is_running() and not displaced
+        for runner in self._running_blocks:
+            runner.active = owner is Owner.RUN
         if self._traced:
             self._traced.catch_up()
 
-    def _begin_call(self, sigmas: torch.Tensor, options: Mapping[str, Any]) -> None:
-        if self._is_running():
-            if self._ranges:  # The step's own sigma, if a wrapper has given the model another.
-                self._schedule.move_to(float(options.get("sigmas", sigmas).flatten()[0]))
-                self.follow_ranges(options)
-            self.called = True
-            self._patched_blocks.called.add("")
-            self._layers.refresh()
+    def _called(self, call: Callable[[], Any], sigmas: torch.Tensor, options: Mapping[str, Any]) -> Any:
+        """Makes one call of the model, with the patches of its step."""
+        if not self._ownership.owner().is_sampled:
+            return call()
+        self._on_call()
+        self._patched_blocks.called.add("")
+        if self._ranges:  # The step's own sigma, if a wrapper has given the model another.
+            self._schedule.move_to(float(options.get("sigmas", sigmas).flatten()[0]))
+            self.follow_ranges(options)
+        self._layers.refresh()
         self._settle()
-
-    def _call_model(self, apply_model: Callable[..., Any], /, x: Any, t: Any, *args: Any, **kwargs: Any) -> Any:
-        options = args[3] if len(args) > 3 else kwargs.get("transformer_options", {})
-        if self._open:
-            self._begin_call(t, options)
-        if not self._is_running():
-            return apply_model(x, t, *args, **kwargs)
-        call = functools.partial(self._with_patches, functools.partial(apply_model, x, t, *args, **kwargs), x.device)
         output = self._ranges.references.record(call, options) if self._ranges else call()
-        if self._is_displaced():
-            merged.report_all_merged(self._other_loader, self._context.report, DISPLACED, hooks=False)
-            cannot_fuse(self._context.settings, self._context.report, DISPLACED)
+        if self._ownership.was_reloaded():
+            merged.report_all_merged(self._ownership.other_loader, self._context.report, RELOADED, hooks=False)
+            cannot_fuse(self._context.settings, self._context.report, RELOADED)
         return output
 
-    def _with_patches(self, call: Callable[[], Any], device: torch.device) -> Any:
-        with ExitStack() as undo:
-            undo.callback(self._layers.forget_merged_weight)
-            if self._traced and self._traced_on is not None:
-                self._traced.install(undo, device, self._traced_on)
-            return call()
+    def _call_model(self, apply_model: Callable[..., Any], /, x: Any, t: Any, *args: Any, **kwargs: Any) -> Any:
+        def call() -> Any:
+            with ExitStack() as undo:
+                undo.callback(self._layers.forget_merged_weight)
+                if self._traced and self._ownership.owner().is_sampled:
+                    self._traced.install(undo, x.device)
+                return apply_model(x, t, *args, **kwargs)
+
+        return self._called(call, t, args[3] if len(args) > 3 else kwargs.get("transformer_options", {}))
 
     def _cover_forward(self, undo: ExitStack) -> Any:
         model = self._base.diffusion_model
@@ -215,20 +194,20 @@ class ModelRunner:
         return forward
 
     def _with_block_runners(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._swapped_blocks or not self._is_running() or self._is_displaced():
+        if self._running_blocks or self._ownership.owner() is not Owner.RUN:
             return forward(*args, **kwargs)
         runners = self._blocks.current()
         swaps = [(own := vars(runner.block), "forward", runner, own.get("forward")) for runner in runners]
-        self._swapped_blocks = runners
+        self._running_blocks = runners
         try:
             for own, _, runner, _ in swaps:
                 own["forward"], runner.active = runner, True
             output = forward(*args, **kwargs)
         finally:
-            self._swapped_blocks = []
+            self._running_blocks = []
             for swap in reversed(swaps):
                 swap[2].active = False
                 restore(*swap)
-        if not self._is_displaced():
+        if not self._ownership.was_reloaded():
             self._blocks.call_ended()
         return output

@@ -26,6 +26,7 @@ from lorasafe.comfyui.placement.description import describe
 from lorasafe.comfyui.placement.hardware import Budgets, blaming, workspace_bytes
 from lorasafe.comfyui.sampling import run as runs
 from lorasafe.comfyui.sampling import session
+from lorasafe.comfyui.sampling.request import request
 from lorasafe.engine.placement import Plan, plan_model
 from lorasafe.engine.placement.routing import BLOCK_PATCHES, Router, Stop, current
 
@@ -136,8 +137,6 @@ def _prepare_sampling(executor: Any, patcher: Any, shape: Any, conds: Any, *args
     report.note(options, f"{report.PLACED}\n{plan.table}")
     if running := options.get(report.OPTION):
         running.placement = plan.figures
-    if plan.chunk_tokens is not None:
-        run.fuse(plan.chunk_tokens)
 
     layout = Layout({"": (patcher.load_device, False)})
     for (name, budget), share in zip(budgets, plan.shares, strict=True):
@@ -146,7 +145,7 @@ def _prepare_sampling(executor: Any, patcher: Any, shape: Any, conds: Any, *args
     patcher.follow(layout)
     undo.callback(patcher.follow, layout.on_one_device())  # For code that loads the model and calls it itself.
     if run:
-        run.devices = {path: layout.place(f"{ROOT}.{path}")[0] for path in stacks}
+        run.place({path: layout.place(f"{ROOT}.{path}")[0] for path in stacks}, plan.chunk_tokens)
     paths = {module: path for path, module in patcher.model.named_modules()}
     for hook in bypass.hooks(patcher):
         bypass.keep_on(undo, hook, layout.place(paths.get(hook.module, ""))[0])
@@ -189,7 +188,7 @@ def _workload(patcher: Placed, shapes: Any, conds: list[dict[str, Any]], options
     text = largest(lambda cond: 0 if cond.get("cross_attn") is None else cond["cross_attn"].shape[1])
     patches = [patch for kind in BLOCK_PATCHES for patch in options.get("patches", {}).get(kind, ())]
     back_end = options.get("optimized_attention_override") or comfy.ldm.modules.attention.optimized_attention
-    asked = session.request(patcher)
+    asked = request(patcher)
     return {
         "image_tokens": sum(map(tokens, shapes)),
         "text_tokens": max(text, largest(functools.partial(footprint.least_text_tokens, model))),

@@ -1,4 +1,7 @@
-"""Has a guider sample a twin of its patcher, with our runners on every model that the twin loads."""
+"""One sampling run of one MODEL: takes its LoRAs from ComfyUI, and puts a runner on each model that is loaded for it.
+
+`state.py` names the phases that a run passes through.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ import functools
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import comfy.model_management
 import torch
@@ -26,12 +29,11 @@ from lorasafe.comfyui.lora import kept, merged, ranges, takeover
 from lorasafe.comfyui.lora.schedule import Schedule
 from lorasafe.comfyui.sampling.layers import compute_dtype
 from lorasafe.comfyui.sampling.model import ModelRunner, cannot_fuse
+from lorasafe.comfyui.sampling.request import KEY, Request
+from lorasafe.comfyui.sampling.state import Phase
 from lorasafe.engine.branch import Stack
 from lorasafe.report import Report
 from lorasafe.settings import CompileSettings
-
-if TYPE_CHECKING:
-    from lorasafe.comfyui.sampling.session import Request
 
 OPTION = "lorasafe_run"
 """The key of the run in `transformer_options`."""
@@ -39,14 +41,11 @@ TRAINING = "ComfyUI is training"
 
 
 @contextmanager
-def taken_over(
-    guider: Any, held: Held, given: Mapping[str, Any], asked: Request, report: Report, own_key: str
-) -> Iterator[None]:
+def taken_over(guider: Any, held: Held, given: Mapping[str, Any], asked: Request, report: Report) -> Iterator[None]:
     """Surrounds one run of the MODEL in `held`, whose LoRAs we apply. `given` has the arguments of `outer_sample`."""
     patcher, is_main = held.get(), held.key == second_models.main_model(guider).key
     traced, settings = asked.engine == "torch", asked.settings if asked.engine == "rust" else None
-    strengths = [strength for patches in patcher.patches.values() for strength in ranges.slot_strengths(patches)]
-    schedule = Schedule(patcher.get_model_object("model_sampling"), given["sigmas"], strengths)
+    schedule = Schedule(patcher.get_model_object("model_sampling"), given["sigmas"], ranges.of_patcher(patcher))
     if obstacle := _obstacle(patcher):
         cannot_fuse(settings, report, obstacle)
         settings, traced = None, False
@@ -56,7 +55,7 @@ def taken_over(
             return
 
     policy = takeover.Policy(asked.lora_mode, traced, _tokens(patcher, given), _gpu(patcher))
-    taken = takeover.take(patcher, policy, schedule, report, own_key, obstacle)
+    taken = takeover.take(patcher, policy, schedule, report, KEY, obstacle)
     in_place = kept.inherit(patcher.model, taken.stacks)
     with ExitStack() as undo:
         loaded = patcher
@@ -64,42 +63,22 @@ def taken_over(
             loaded = undo.enter_context(twin(patcher, taken.remaining, taken.remaining_hooks))
         if taken.hook_reasons:
             explain_hook_failures(undo, loaded, "; ".join(sorted(taken.hook_reasons)))
-        run = _Run(patcher.model, taken, schedule, settings, report, traced)
-        undo.callback(run.close)
-        run.watch(undo, loaded, guider.model_options, is_main)
-        if taken.stacks or taken.vectors:
-            run.reserve(max(taken.device_bytes(None if traced else compute_dtype(patcher)) - in_place, 0))
-            honour_force_forward(undo)
-        count_pauses(undo)
         for place in (held, *second_models.others(guider)):  # A guider may hold one MODEL twice.
             if place.get() is patcher:
                 undo.callback(place.set, patcher)
                 place.set(loaded)
+        run = Run(patcher.model, taken, schedule, settings, report, traced, is_main)
+        undo.callback(run.end)
+        run.begin(loaded, guider.model_options)
+        if taken.has_patches:
+            run.reserve(max(taken.device_bytes(None if traced else compute_dtype(patcher)) - in_place, 0))
         if is_main and not obstacle:
             guider.model_options["transformer_options"][OPTION] = run
         yield
-        if is_main and (taken.stacks or taken.vectors) and len(given["sigmas"]) > 1 and run.was_bypassed():
-            raise RuntimeError(
-                "This sampler did not run the model in a way that we can follow, so LoRA-Safe Compile could not "
-                "apply its LoRAs. Set lora_mode to merge on the stack or compile node."
-            )
-        run.report_lost_layers()
-        if len(given["sigmas"]) > 1 and run.has_begun:
-            _report_idle_slots(patcher, strengths, schedule, taken, report)
+        if len(given["sigmas"]) > 1:
+            run.account_for_loras(patcher)
     if not getattr(patcher, "notices_offloading", False):  # A placement's budgets have no room for them between runs.
         kept.keep(patcher.model, patcher.load_device, taken.stacks)
-
-
-def _report_idle_slots(
-    patcher: Any, strengths: list[ranges.SlotStrength], schedule: Schedule, taken: takeover.Taken, report: Report
-) -> None:
-    """Names each slot whose range held no step, and takes its layers out of those that the LoRAs ran on."""
-    idle = {(it.slot, it.start, it.end) for it in strengths if not schedule.has_acted(schedule.switch(it))}
-    for slot, start, end in sorted(idle):
-        report.idle.append(f"{slot} did nothing: no step of this run is in its range, {start:g} to {end:g}")
-    if idle:
-        report.loras = merged.count_loras(patcher, lambda strength: schedule.has_acted(schedule.switch(strength)))
-        report.branches = {path for path in report.branches if any(map(schedule.has_acted, taken.switches[path]))}
 
 
 def _obstacle(patcher: Any) -> str | None:
@@ -129,7 +108,7 @@ def _tokens(patcher: Any, given: Mapping[str, Any]) -> int:
     return int(batch * math.prod(sides) // max(per_token, 1))
 
 
-class _Run:
+class Run:
     def __init__(
         self,
         base: Any,
@@ -138,21 +117,38 @@ class _Run:
         settings: CompileSettings | None,
         report: Report,
         traced: bool,
+        is_main: bool,
     ) -> None:
+        """With `traced`, torch.compile runs the layers. `is_main` says that `base` is the guider's own model."""
         self._base, self._taken, self._schedule, self._settings, self._report = base, taken, schedule, settings, report
+        self.traced, self._is_main, self._key = traced, is_main, f"lorasafe_run_{id(self)}"
+        self._phase = Phase.LOADING
         self._undo = ExitStack()
-        self._open = True
-        self._chunk_tokens: int | None = None
         self._models: dict[int, ModelRunner] = {}
         """By the `id` of each GPU's base model."""
-        self.traced, self.key = traced, f"lorasafe_run_{id(self)}"
-        self._called_before_start = False
-        self._enters_on_load = False
-        self.devices: dict[str, torch.device] = {}
-        """Where a placement runs each layer that has a stack."""
+        self._devices: Mapping[str, torch.device] = {}
+        self._chunk_tokens: int | None = None
+        self._ran_while_loading = False
 
-    def __deepcopy__(self, _: Any) -> _Run:
+    def __deepcopy__(self, _: Any) -> Run:
         return self  # Other nodes copy the options that hold this, and it reaches the whole model.
+
+    # Loading
+
+    def begin(self, loaded: Any, model_options: dict[str, Any]) -> None:
+        """Has ComfyUI tell this run when `loaded` is ready, when a step begins and when the model is called."""
+        # The callback comes after loading, once for each GPU's model, with the object patches in place.
+        loaded.add_callback_with_key(CallbacksMP.ON_PRE_RUN, self._key, self._install)
+        self._undo.callback(loaded.remove_callbacks_with_key, CallbacksMP.ON_PRE_RUN, self._key)
+        patcher_calls.surround(self._undo, self._around_patcher)
+        count_pauses(self._undo)
+        if self._taken.has_patches:
+            honour_force_forward(self._undo)
+        add_wrapper_with_key(WrappersMP.APPLY_MODEL, self._key, self._call, model_options, is_model_options=True)
+        if self._schedule.has_ranges:
+            # First, since other wrappers, and ControlNets, may call the model's layers before the model is called.
+            wrap_first(model_options, WrappersMP.PREDICT_NOISE, self._key, functools.partial(self._step, 1))
+            wrap_first(model_options, WrappersMP.CALC_COND_BATCH, self._key, functools.partial(self._step, 3))
 
     def memory(self, dtype: Any) -> dict[str, dict[str, int]]:
         """What each layer's stack adds to its `Tensor` in `rust/core/src/placement/model.rs`."""
@@ -168,87 +164,92 @@ class _Run:
 
         return {path: added(stack) for path, stack in self._taken.stacks.items()}
 
-    def fuse(self, chunk_tokens: int | None = None) -> None:
-        """Turns fusion on even without the compile node, as a placement needs. It must be called before `enter`."""
-        self._settings, self._report.engine = self._settings or CompileSettings(), "rust"
-        self._chunk_tokens = chunk_tokens
+    def place(self, devices: Mapping[str, torch.device], chunk_tokens: int | None) -> None:
+        """Takes a placement's device for each layer that has a stack. Chunks need fusion, with or without its node."""
+        self._devices, self._chunk_tokens = devices, chunk_tokens
+        if chunk_tokens is not None:
+            self._settings, self._report.engine = self._settings or CompileSettings(), "rust"
 
     def reserve(self, size: int) -> None:
         """Adds `size` to ComfyUI's estimate while it decides how much of the model to load."""
         estimate = self._base.memory_required
 
         def memory_required(*args: Any, **kwargs: Any) -> float:
-            allocated = not self._open or any(model.called for model in self._models.values())
+            allocated = self._phase in (Phase.SAMPLING, Phase.ENDED)
             return float(estimate(*args, **kwargs) + (0 if allocated else size))
 
         cover(self._undo, self._base, methods.MEMORY_REQUIRED, memory_required)
 
-    def watch(self, undo: ExitStack, loaded: Any, model_options: dict[str, Any], is_main: bool) -> None:
-        """Has ComfyUI tell this run when `loaded` is ready, when a step begins and when the model is called."""
-        # The callback comes after loading, once for each GPU's model, with the object patches in place.
-        loaded.add_callback_with_key(CallbacksMP.ON_PRE_RUN, self.key, self.enter)
-        undo.callback(loaded.remove_callbacks_with_key, CallbacksMP.ON_PRE_RUN, self.key)
-        self._enters_on_load = not is_main  # Not every holder of a second model calls `pre_run`.
-        patcher_calls.surround(self._undo, self._around_patcher)
-        add_wrapper_with_key(WrappersMP.APPLY_MODEL, self.key, self.reenter, model_options, is_model_options=True)
-        if self._schedule.has_ranges:
-            # First, since other wrappers, and ControlNets, may call the model's layers before the model is called.
-            wrap_first(model_options, WrappersMP.PREDICT_NOISE, self.key, functools.partial(self._step, 1))
-            wrap_first(model_options, WrappersMP.CALC_COND_BATCH, self.key, functools.partial(self._step, 3))
+    # Preparing
 
-    @property
-    def has_begun(self) -> bool:
-        return bool(self._models)
-
-    def enter(self, patcher: Any) -> None:
+    def _install(self, patcher: Any) -> None:
+        """Puts a runner on the model that `patcher` has loaded."""
         base, taken = patcher.model, self._taken
-        if not self._open or id(base) in self._models:
+        if self._phase is Phase.ENDED or id(base) in self._models:
             return
+        if self._phase is Phase.LOADING:
+            self._phase = Phase.PREPARING
         if base is not self._base:
             taken = dataclasses.replace(taken, stacks={path: stack.copy() for path, stack in taken.stacks.items()})
         context = Context(self._settings, self._report)
         context.chunk_tokens = self._chunk_tokens
-        traced_on = self.devices if self.traced else None
+        traced_on = self._devices if self.traced else None
         model = self._models[id(base)] = ModelRunner(patcher, taken, self._schedule, context, self._is_ours, traced_on)
         self._undo.callback(model.close)
-        model.install(patcher)
-
-    def reenter(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
-        if model := self._models.get(id(executor.class_obj)):
-            return model.reenter(executor, *args, **kwargs)
-        self._called_before_start |= executor.class_obj is self._base
-        return executor(*args, **kwargs)
-
-    def was_bypassed(self) -> bool:
-        """Whether the LoRAs may have been lost: the model ran before `enter`, or the steps used none of its layers."""
-        models = self._models.values()
-        return self._called_before_start or (bool(models) and not any(model.was_used() for model in models))
-
-    def report_lost_layers(self) -> None:
-        for model in self._models.values():
-            for path, remedy in model.unused_layers().items():
-                self._report.add(self._report.unused, remedy, path)
-
-    def close(self) -> None:
-        self._open = False
-        self._undo.close()
-        self._base, self._taken, self._models = None, takeover.Taken(), {}
-
-    def _is_ours(self, patcher: Any) -> bool:
-        return bool(patcher.get_callbacks(CallbacksMP.ON_PRE_RUN, self.key))
-
-    def _step(self, sigma_at: int, executor: Any, *args: Any) -> Any:
-        """A wrapper whose arguments have the step's sigmas at `sigma_at`, and the model's options after them."""
-        if self._open:
-            self._schedule.move_to(float(args[sigma_at].flatten()[0]))
-            for model in self._models.values():
-                model.follow_ranges(args[sigma_at + 1].get("transformer_options", {}))
-        return executor(*args)
+        model.install(patcher, self._begin_sampling)
 
     @contextmanager
     def _around_patcher(self, patcher: Any, method: str) -> Iterator[None]:
         model = self._models.get(id(patcher.model))
-        with model.aside(patcher, method) if model else nullcontext():
+        with model.uninstalled(patcher, method) if model else nullcontext():
             yield
-        if self._enters_on_load and method == "partially_load" and self._is_ours(patcher):
-            self.enter(patcher)
+        # Not every holder of a second model calls `pre_run`.
+        if not self._is_main and method == "partially_load" and self._is_ours(patcher):
+            self._install(patcher)
+
+    def _is_ours(self, patcher: Any) -> bool:
+        return bool(patcher.get_callbacks(CallbacksMP.ON_PRE_RUN, self._key))
+
+    # Sampling
+
+    def _begin_sampling(self) -> None:
+        self._phase = Phase.SAMPLING
+
+    def _step(self, sigma_at: int, executor: Any, *args: Any) -> Any:
+        """Wraps a function whose arguments have the step's sigmas at `sigma_at`, and the model's options after them."""
+        self._schedule.move_to(float(args[sigma_at].flatten()[0]))
+        for model in self._models.values():
+            model.follow_ranges(args[sigma_at + 1].get("transformer_options", {}))
+        return executor(*args)
+
+    def _call(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        if model := self._models.get(id(executor.class_obj)):
+            return model.reinstall_for(executor, *args, **kwargs)
+        self._ran_while_loading |= executor.class_obj is self._base
+        return executor(*args, **kwargs)
+
+    # Ending
+
+    def account_for_loras(self, patcher: Any) -> None:
+        """After the last step: reports the slots and layers whose LoRAs did not act, or raises if none may have."""
+        report, schedule, models = self._report, self._schedule, self._models.values()
+        went_around = self._phase is Phase.PREPARING and not any(model.layers_were_used() for model in models)
+        if self._is_main and self._taken.has_patches and (self._ran_while_loading or went_around):
+            raise RuntimeError(
+                "This sampler did not run the model in a way that we can follow, so LoRA-Safe Compile could not "
+                "apply its LoRAs. Set lora_mode to merge on the stack or compile node."
+            )
+        for model in models:
+            for path, remedy in model.unused_layers().items():
+                report.add(report.unused, remedy, path)
+        idle = {(it.slot, it.start, it.end) for it in ranges.of_patcher(patcher) if not schedule.has_acted(it)}
+        if idle and models:
+            why = "did nothing: no step of this run is in its range"
+            report.idle += [f"{slot} {why}, {start:g} to {end:g}" for slot, start, end in sorted(idle)]
+            report.loras = merged.count_loras(patcher, schedule.has_acted)
+            report.branches = {path for path in report.branches if schedule.any_was_on(self._taken.switches[path])}
+
+    def end(self) -> None:
+        self._phase = Phase.ENDED
+        self._undo.close()
+        self._base, self._taken, self._models = None, takeover.Taken(), {}

@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Literal
+import logging
 
+from lorasafe import report as reports
 from lorasafe.comfyui.host import editor
+from lorasafe.comfyui.sampling.request import Topic
 from lorasafe.report import PLACED, Report
 
-Topic = Literal["run", "loras", "attention", "placement"]
 ATTENTION = "attention: "
+
+
+def publish(report: Report, nodes: tuple[tuple[str, Topic], ...]) -> None:
+    """Gives a finished run's report to `last_report`, the console and the nodes."""
+    reports.publish(report)
+    if report.lines():
+        level = logging.INFO if report.is_exact() and not report.cautions else logging.WARNING
+        logging.log(level, "LoRA-Safe Compile: %s", f"{report.headline()} {report}".strip())
+        show(report, nodes)
 
 
 def show(report: Report, nodes: tuple[tuple[str, Topic], ...]) -> None:

@@ -23,13 +23,13 @@ from lorasafe.comfyui.host import methods
 from lorasafe.comfyui.host.allocations import planner_is_on
 from lorasafe.comfyui.host.layer_classes import share_classes
 from lorasafe.comfyui.host.swaps import cover
+from lorasafe.comfyui.sampling.request import TORCH_KEY
 from lorasafe.engine.tensors import stored_weight
 from lorasafe.engine.torch_compile import compiler
 from lorasafe.engine.torch_compile.targets import WHOLE_MODEL, may_capture, targets
 from lorasafe.report import OPTION, Report
 from lorasafe.settings import CompileSettings
 
-KEY = "lorasafe_torch"
 COMPILES_PER_RUN = 8
 """How many calls of the model may compile in one run. Past that, a patch is changing on every step."""
 
@@ -45,8 +45,8 @@ _NO_TARGETS = (
 
 def attach(clone: Any, settings: CompileSettings) -> None:
     compiler.check_backend(settings.backend)
-    clone.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, KEY)
-    clone.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, functools.partial(_apply_model, settings))
+    clone.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, TORCH_KEY)
+    clone.add_wrapper_with_key(WrappersMP.APPLY_MODEL, TORCH_KEY, functools.partial(_apply_model, settings))
 
 
 def declines(patcher: Any, settings: CompileSettings, report: Report) -> bool:

@@ -21,20 +21,20 @@ from lorasafe.engine.torch_compile.compiler import as_function
 
 
 class TracedBranches:
-    def __init__(self, layers: Layers, compute: torch.dtype) -> None:
-        self._layers, self._compute = layers, compute
+    def __init__(self, layers: Layers, compute: torch.dtype, devices: Mapping[str, torch.device]) -> None:
+        """`devices` has the layers that a placement runs elsewhere than on the model's device."""
+        self._layers, self._compute, self._devices = layers, compute, devices
         self._bare: dict[str, Any] = {}
         """For each layer, a module with the same parameters and settings, whose `weight` is the base weight."""
         self._installed: list[tuple[LeafRunner, Packing]] = []
 
-    def install(self, undo: ExitStack, device: torch.device, devices: Mapping[str, torch.device]) -> None:
-        """`devices` has the layers that a placement runs elsewhere than on `device`."""
+    def install(self, undo: ExitStack, device: torch.device) -> None:
         undo.callback(self._installed.clear)
         for leaf in self._layers.called:
             holder, name = innermost_forward(leaf.module)
             if leaf.stack is None or holder.get(name) is not leaf:
                 continue
-            packing = Packing(devices.get(leaf.path, device), leaf.stack.stored_dtype, self._compute)
+            packing = Packing(self._devices.get(leaf.path, device), leaf.stack.stored_dtype, self._compute)
             forward: Callable[..., Any]
             if leaf.stack.fold or self._layers.exposures[leaf.path].streams:  # Its weight is made at each use.
                 forward = functools.partial(_outside_graph, leaf)

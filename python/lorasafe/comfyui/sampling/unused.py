@@ -14,10 +14,11 @@ from torch import nn
 
 from lorasafe.comfyui.host.swaps import notice_calls
 
-_CAUSE = "the block around it did, so other code may have gone around the LoRA. If the image lacks it, "
-REMEDY = _CAUSE + "set lora_mode to merge"
-REMEDY_UNDER_DYNAMIC_VRAM = _CAUSE + "start ComfyUI with --disable-dynamic-vram"
-"""Code that reads a weight itself loses even a merged LoRA there, as it does in plain ComfyUI."""
+
+def remedy(dynamic_vram: bool) -> str:
+    """Under dynamic VRAM, code that reads a weight itself loses even a merged LoRA, as it does in plain ComfyUI."""
+    action = "start ComfyUI with --disable-dynamic-vram" if dynamic_vram else "set lora_mode to merge"
+    return f"the block around it did, so other code may have gone around the LoRA. If the image lacks it, {action}"
 
 
 class Blocks:
