@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-from lorasafe import hosts
+from lorasafe.cache import cache_folder
 
 PINNED = "LORASAFE_TUNE is 0"
 
@@ -38,6 +38,6 @@ def is_on() -> bool:
 def cache(name: str) -> str | None:
     """One of our folders in the user's cache: `choices` or `kernels`."""
     try:
-        return os.path.join(os.environ.get("LORASAFE_CACHE_DIR") or hosts.cache_folder(), name)
+        return os.path.join(os.environ.get("LORASAFE_CACHE_DIR") or cache_folder(), name)
     except RuntimeError:  # There is no home folder, as in some containers.
         return None
