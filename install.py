@@ -3,10 +3,12 @@
 It always succeeds, because the compile node works without the module.
 """
 
+import contextlib
 import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
@@ -18,7 +20,7 @@ def build() -> str | None:
     """None on success, otherwise the cause and its remedy."""
     cargo = shutil.which("cargo")
     if cargo is None:
-        return "cargo is not on the PATH. Install Rust"
+        return "cargo is not on the PATH. Install Rust with rustup, open a new terminal"
     command = [cargo, "rustc", "--release", "--package", "lorasafe-bindings", "--target-dir", "target"]
     if sys.platform == "darwin":
         command += ["--", "-C", "link-args=-undefined dynamic_lookup"]  # Python's symbols come from the process.
@@ -26,19 +28,30 @@ def build() -> str | None:
     if subprocess.run(command, cwd=ROOT, env=environment).returncode:
         return "cargo failed. Fix the error above"
     try:
-        MODULE.unlink(missing_ok=True)  # Writing into it would crash a ComfyUI that has it loaded.
-        shutil.copyfile(ROOT / "target/release" / LIBRARY, MODULE)
+        replace_module(ROOT / "target/release" / LIBRARY)
     except OSError as error:
         return f"{MODULE.name} could not be replaced ({error.strerror!a}). Close ComfyUI"
     return None
 
 
+def replace_module(built: Path) -> None:
+    """Puts `built` in place, also while ComfyUI has the old module loaded, as it has when ComfyUI-Manager updates.
+
+    Writing into a loaded module would crash that ComfyUI. Windows will not delete one either, but it does rename it,
+    so the old module moves aside until a later run can delete it.
+    """
+    staged = shutil.copyfile(built, MODULE.with_name(f"new{MODULE.name}"))
+    if MODULE.exists():
+        MODULE.rename(MODULE.with_name(f"old{time.time_ns()}{MODULE.name}"))
+    staged.rename(MODULE)
+    for old in MODULE.parent.glob(f"old*{MODULE.name}"):
+        with contextlib.suppress(PermissionError):
+            old.unlink()
+
+
 if __name__ == "__main__":
     # Only ASCII, and so no path: piped on Windows, as ComfyUI-Manager runs this, other characters can raise.
     if problem := build():
-        print(
-            f"LoRA-Safe Compile: the native module was not built: {problem} and run install.py again, "
-            "or replace this folder with the release zip, which needs no build."
-        )
+        print(f"LoRA-Safe Compile: the native module was not built: {problem} and run install.py again.")
     else:
         print("LoRA-Safe Compile: built the native module. Restart ComfyUI.")

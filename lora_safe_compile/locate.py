@@ -19,6 +19,6 @@ def find_package() -> ModuleSpec:
     if spec := importlib.util.find_spec("lorasafe") or local:
         return spec
     raise ImportError(
-        f"{FOLDER} needs the lora-safe-compile {VERSION} wheel, which {sys.executable} lacks. "
-        "Install it there, or replace the folder with the release zip, which needs nothing else."
+        f"{FOLDER} needs the lora-safe-compile {VERSION} package, which {sys.executable} lacks. Install it there, "
+        "or replace the folder with a clone of the pack's source, and build it as its README says."
     )

@@ -6,7 +6,10 @@ python scripts/package.py WHEEL    only make the zip of a wheel, next to it
 
 from __future__ import annotations
 
+import hashlib
+import json
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -44,11 +47,11 @@ def make_zip(wheel: Path) -> Path:
         unpacked = Path(scratch) / "wheel"
         archive.extractall(unpacked)
         # The wheel's own code lays the folder out, exactly as `lorasafe install` does.
-        write = "import pathlib, lorasafe.entry_folder as folder; folder.write(pathlib.Path('..'))"
-        subprocess.run([sys.executable, "-B", "-E", "-c", write], cwd=unpacked, check=True)
-        folder = Path(scratch) / NAME
+        folder = runpy.run_path(str(unpacked / "lorasafe/entry_folder.py"))["write"](Path(scratch))
         package = shutil.copytree(unpacked / "lorasafe", folder / "python/lorasafe")
-        (package / "platform.txt").write_text(platform, encoding="utf-8")
+        (module,) = (path for path in package.glob("_native.*") if path.suffix in (".so", ".pyd"))
+        facts = {"platform": platform, "sha256": hashlib.sha256(module.read_bytes()).hexdigest()}
+        (package / "zip.json").write_text(json.dumps(facts), encoding="utf-8")
         shutil.copy(ROOT / "LICENSE", folder)
         return Path(shutil.make_archive(str(wheel.with_name(f"{NAME}-{version}-{platform}")), "zip", scratch, NAME))
 

@@ -1,6 +1,7 @@
 import functools
 import os
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from lorasafe import hosts
@@ -11,6 +12,9 @@ def pytest_addoption(parser):
     parser.addoption("--host", default="auto", help=f"the ComfyUI for tests/comfyui: {hosts.CHOICES}")
     parser.addoption("--gpu", action="store_true", help="let that ComfyUI use a GPU where there is one")
     parser.addoption("--whole", action="store_true", help="run every case of the big matrices, not a seeded sample")
+    parser.addoption(
+        "--packages", type=Path, help="a folder with the wheel and the zip to test, in place of a new build"
+    )
 
 
 class RootIsNoPackage:
@@ -37,10 +41,16 @@ def pytest_terminal_summary(terminalreporter, config):
 
 
 @pytest.fixture
-def nvrtc():
+def nvrtc(monkeypatch):
+    """Under Wine torch is built for the CPU, and NVIDIA's wheels for CUDA 13 lie beside it."""
     import torch
+    from lorasafe.engine.cuda import discovery
 
+    if not torch.version.cuda and any(Path(torch.__file__).parents[1].glob("nvidia/cu13/**/nvrtc64_*.dll")):
+        monkeypatch.setattr(torch.version, "cuda", "13.0")
     require(torch.version.cuda, "this torch ships no NVRTC")
+    yield
+    discovery.find.cache_clear()
 
 
 @pytest.fixture

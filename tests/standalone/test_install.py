@@ -1,9 +1,14 @@
 """Each way of installing, loaded as ComfyUI loads it, in a Python that has nothing else installed."""
 
+import ast
+import contextlib
 import glob
+import hashlib
 import json
+import modulefinder
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -17,7 +22,9 @@ from lorasafe import cli, hosts
 ROOT = Path(__file__).parents[2]
 EXAMPLES = sorted(path.name for path in (ROOT / "workflows").iterdir() if path.is_file())
 LOAD = """
-import json, pathlib, sys
+import itertools, json, pathlib, sys
+# Windows portable's Python adds site-packages in spite of -S.
+sys.path[:] = itertools.takewhile(lambda entry: "site-packages" not in entry, sys.path)
 folder, *sys.path[:0] = sys.argv[1:]
 import importlib.util
 spec = importlib.util.spec_from_file_location("pack", folder + "/__init__.py")
@@ -29,18 +36,42 @@ print(json.dumps({
     "web": pathlib.Path(folder, pack.WEB_DIRECTORY, "old_layouts.js").is_file(),
     "package": native.__file__,
     "native": native.problem() is None,
-}))
+}), flush=True)
+sys.stdin.read()
 """
+NATIVE = {".so", ".pyd"}
+
+
+def loading(folder, *site):
+    return [sys.executable, "-I", "-S", "-B", "-X", "utf8", "-c", LOAD, folder, hosts.oldest(), *site]
 
 
 def load(folder, *site):
     """torch cannot be imported here, so loading the pack cannot have touched CUDA. Returns the facts and warnings."""
-    command = [sys.executable, "-I", "-S", "-B", "-c", LOAD, folder, hosts.oldest(), *site]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run(loading(folder, *site), input="", capture_output=True, encoding="utf-8")
     assert done.returncode == 0, done.stderr
     facts = json.loads(done.stdout)
     assert "TorchCompileModel_LoRASafe" in facts["nodes"] and "LoRAStack_LoRASafe" in facts["nodes"] and facts["web"]
     return facts, done.stderr.splitlines()
+
+
+@contextlib.contextmanager
+def held_open(folder):
+    """Keeps the pack's native module loaded in another process, as a running ComfyUI does."""
+    with subprocess.Popen(loading(folder), stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert json.loads(process.stdout.readline())["native"]
+        yield
+    assert process.returncode == 0
+
+
+def module_in(package):
+    (module,) = (path for path in package.glob("_native.*") if path.suffix in NATIVE)
+    return module
+
+
+def another_build(module):
+    """Bytes that differ from the module's, and load as it does."""
+    return module.read_bytes() + b"another build"
 
 
 def extracted(archive, folder):
@@ -54,8 +85,10 @@ def templates(folder):
 
 
 @pytest.fixture(scope="module")
-def dist(tmp_path_factory):
+def dist(tmp_path_factory, pytestconfig):
     """The wheel and the zip, linked against this machine's libc so that the build in target/ serves."""
+    if given := pytestconfig.getoption("--packages"):
+        return given
     out = tmp_path_factory.mktemp("dist")
     subprocess.run(
         [sys.executable, "-m", "maturin", "build", "--release", "--quiet", "--out", out], cwd=ROOT, check=True
@@ -77,7 +110,8 @@ def unzipped(dist, tmp_path):
 @pytest.fixture
 def installed(site, tmp_path):
     (tmp_path / "custom_nodes").mkdir()
-    subprocess.run([sys.executable, "-E", "-S", "-m", "lorasafe", "install", tmp_path], cwd=site, check=True)
+    program = "import sys; sys.path.insert(0, sys.argv.pop()); from lorasafe import cli; sys.exit(cli.main())"
+    subprocess.run([sys.executable, "-I", "-S", "-c", program, "install", tmp_path, site], check=True)
     return tmp_path / "custom_nodes/lora_safe_compile"
 
 
@@ -119,11 +153,43 @@ def test_two_copies_give_one_message(unzipped, installed):
 
 def test_a_zip_for_another_platform(unzipped):
     package = unzipped / "python/lorasafe"
-    next(path for path in package.glob("_native*") if path.suffix != ".pyi").write_bytes(b"another platform's code")
-    (package / "platform.txt").write_text("macosx_11_0_arm64")
+    module_in(package).write_bytes(b"another platform's code")
+    (package / "zip.json").write_text('{"platform": "macosx_11_0_arm64", "sha256": ""}')
     facts, (warning,) = load(unzipped)
     assert not facts["native"]
-    assert re.search(r"zip is for macosx_11_0_arm64, .* on \S+ .* Replace .* release zip", warning)
+    assert re.search(r"zip is for macosx_11_0_arm64, .* on \S+ .* Replace .* a clone of its source", warning)
+
+
+def test_a_zip_dragged_over_one_that_comfyui_holds_open(dist, unzipped):
+    """Windows offers to skip a file that is in use. That leaves new Python code with the old module."""
+    module = module_in(unzipped / "python/lorasafe")
+    old = another_build(module)
+    module.write_bytes(old)
+    listed = module.with_name("zip.json")
+    listed.write_text(json.dumps(json.loads(listed.read_bytes()) | {"sha256": hashlib.sha256(old).hexdigest()}))
+    with held_open(unzipped), zipfile.ZipFile(next(dist.glob("*.zip"))) as new:
+        new.extractall(unzipped.parent, [name for name in new.namelist() if Path(name).suffix not in NATIVE])
+        if os.name == "nt":
+            with pytest.raises(PermissionError):
+                new.extractall(unzipped.parent)
+    facts, (warning,) = load(unzipped)
+    assert not facts["native"] and "left from another zip" in warning and f"delete {unzipped}," in warning
+    shutil.rmtree(unzipped)
+    extracted(next(dist.glob("*.zip")), unzipped.parent)
+    assert load(unzipped)[0]["native"]
+
+
+def test_a_clone_is_updated_while_comfyui_holds_it_open(clone, site, tmp_path):
+    replace_module, package = runpy.run_path(str(clone / "install.py"))["replace_module"], clone / "python/lorasafe"
+    first, second = module_in(site / "lorasafe"), tmp_path / "second"
+    second.write_bytes(another_build(first))
+    replace_module(first)
+    with held_open(clone):
+        replace_module(second)
+        facts, warnings = load(clone)
+        assert facts["native"] and not warnings and module_in(package).read_bytes() == second.read_bytes()
+    replace_module(second)
+    assert [path for path in package.iterdir() if path.suffix in NATIVE] == [module_in(package)]
 
 
 def test_the_wheel_and_its_entry_folder(installed, site):
@@ -146,15 +212,16 @@ def test_an_entry_folder_of_another_version(installed, site):
 
 
 def test_an_entry_folder_without_the_wheel(installed):
-    with pytest.raises(AssertionError, match=r"ImportError: .* needs the lora-safe-compile .* release zip"):
+    with pytest.raises(AssertionError, match=r"ImportError: .* needs the lora-safe-compile .* a clone of the pack"):
         load(installed)
 
 
 def test_a_clone_that_was_never_built(clone, site):
-    done = subprocess.run([sys.executable, clone / "install.py"], env={"PATH": ""}, capture_output=True, text=True)
+    no_tools = os.environ | {"PATH": ""}
+    done = subprocess.run([sys.executable, clone / "install.py"], env=no_tools, capture_output=True, text=True)
     assert done.returncode == 0 and "not built: cargo is not on the PATH" in done.stdout
     facts, (warning,) = load(clone)
-    assert not facts["native"] and "is not built" in warning and "release zip" in warning
+    assert not facts["native"] and "is not built" in warning and f'"{clone / "install.py"}"' in warning
     facts, warnings = load(clone, site)
     assert facts["native"] and not warnings
 
@@ -200,6 +267,21 @@ def test_install_into_a_folder_that_is_no_comfyui(tmp_path, capsys):
     assert cli.main(["install", str(tmp_path)]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert "has no custom_nodes" in line and not list(tmp_path.iterdir())
+
+
+def test_nothing_that_the_nodes_import_calls_pip():
+    """It follows every import statement, also those inside functions."""
+    finder = modulefinder.ModuleFinder([str(ROOT / "python")])
+    for path in (ROOT / "python/lorasafe/comfyui").rglob("*.py"):
+        finder.import_hook(".".join(path.relative_to(ROOT / "python").with_suffix("").parts))
+
+    def calls_pip(file):
+        tree = ast.parse(Path(file).read_bytes())
+        return any(isinstance(node, ast.Constant) and node.value == "pip" for node in ast.walk(tree))
+
+    files = {module.__file__ for module in finder.modules.values() if str(module.__file__).endswith(".py")}
+    assert str(ROOT / "python/lorasafe/engine/tuning.py") in files and calls_pip(hosts.__file__)
+    assert not list(filter(calls_pip, files)) and "pip" not in finder.badmodules
 
 
 @pytest.mark.parametrize("name", ["pyproject.toml", "Cargo.toml", "lora_safe_compile/locate.py"])

@@ -39,7 +39,7 @@ def _check_install(folder: Path, version: str) -> None:
             f'wheel of the version that you want, then run: "{sys.executable}" -m lorasafe install'
         )
     elif problem := native.problem():
-        _warn(f"{problem} Until then the compile node runs on torch.compile.")
+        _warn(f"{problem} Until then only the compile node works, without fused blocks.")
 
 
 async def _displace_rivals(_: object) -> None:
