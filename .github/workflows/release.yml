@@ -27,11 +27,14 @@ jobs:
         run: |
           rustup update stable
           python scripts/package.py
-      - name: Load the native module from the zip
+      - name: Install ComfyUI's packages
+        run: |
+          python -m pip install uv
+          uv pip install --system --torch-backend cpu --group host
+      - name: Run the demo from the zip
         run: |
           python -m zipfile --extract dist/*.zip unpacked
-          cd unpacked/lora_safe_compile/python
-          python -c "import sys, lorasafe.native; sys.exit(lorasafe.native.problem())"
+          python unpacked/lora_safe_compile demo --cpu --host oldest --rounds 1
       - name: Build the sdist
         if: matrix.os == 'ubuntu-24.04'
         run: .cache/package-tools/bin/maturin sdist --out dist
