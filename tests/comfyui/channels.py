@@ -23,6 +23,7 @@ import comfy.weight_adapter
 import pytest
 import torch
 from comfy.patcher_extension import CallbacksMP, WrappersMP
+from helpers import NO_NORM_CALLS
 from lorasafe.engine.placement.routing import moved
 from lorasafe.lab.comfyui import seeded, zoo
 from lorasafe.lab.seeded import Spec, lora, noise
@@ -357,7 +358,7 @@ def replaced_leaf(job, level):
     job.add_patch(weight_key(job.at.proj), ("diff", (torch.zeros_like(leaf.weight),)))  # So that ComfyUI loads it.
 
 
-@channel(blocks={"replaced pre_norm": [SINGLE]}, needs="pre_norm")
+@channel(blocks={"replaced pre_norm": [SINGLE]}, needs="pre_norm", lacks=NO_NORM_CALLS)
 def replaced_norm(job, level):
     job.clone().add_object_patch(f"diffusion_model.{job.at.pre_norm}", Squashed(torch.nn.Identity(), level))
 

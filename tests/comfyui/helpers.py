@@ -1,5 +1,6 @@
 """What the tests of the compile node share."""
 
+import comfy.ldm.flux.layers
 from lorasafe.comfyui.nodes import NODE_CLASS_MAPPINGS
 from lorasafe.lab.comfyui.seeded import with_lora
 from lorasafe.lab.seeded import lora
@@ -9,6 +10,7 @@ TOLERANCE = 1e-4
 """On the relative L2 error of an f32 latent."""
 EFFECT = 10 * TOLERANCE
 """A patch must change the latent by this much, or losing it would go unseen."""
+NO_NORM_CALLS = hasattr(comfy.ldm.flux.layers, "modulated_norm") and "this ComfyUI does not call Flux's block norms"
 
 
 def compiled(patcher, **inputs):

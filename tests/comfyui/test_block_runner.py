@@ -5,7 +5,7 @@ from types import MethodType
 
 import pytest
 import torch
-from helpers import EFFECT, TOLERANCE, compiled, leaf_count, with_seeded_lora
+from helpers import EFFECT, NO_NORM_CALLS, TOLERANCE, compiled, leaf_count, with_seeded_lora
 from lorasafe import _native
 from lorasafe.comfyui.fused.blocks import TAKEN_OVER
 from lorasafe.comfyui.fused.runner import BlockRunner
@@ -53,6 +53,7 @@ def test_a_skipped_block_is_neither_fused_nor_on_the_host():
     assert (len(last_report().fused), last_report().host_blocks) == (8, {})
 
 
+@pytest.mark.skipif(bool(NO_NORM_CALLS), reason=str(NO_NORM_CALLS))
 def test_a_norm_that_gains_a_weight_between_steps_is_seen():
     def run(through):
         patcher = model(SPEC)

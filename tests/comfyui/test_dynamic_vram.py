@@ -176,7 +176,7 @@ def test_no_more_weights_are_held_or_fetched_than_in_plain_comfyui(dynamic, monk
     memory, pop = dynamic("evicted"), prefetch.prefetch_queue_pop
     if prefetches:
         monkeypatch.setattr(prefetch, "make_prefetch_queue", lambda blocks, *_: [None, *blocks, None])
-        monkeypatch.setattr(prefetch, "prefetch_queue_pop", lambda queue, _, block: pop(queue, GPU, block))
+        monkeypatch.setattr(prefetch, "prefetch_queue_pop", lambda queue, _, block, **__: pop(queue, GPU, block))
     base = zoo.load(stored)
     zoo.sample(family, base)
     plain, memory.most_pins, memory.faults = (memory.most_pins, memory.faults), 0, 0

@@ -60,6 +60,7 @@ def around_h3_blocks(patcher, **changes):
 
     def patch(block, given, _):
         given = {"x": given.pop("img"), **given}
+        given.pop("layout", None)  # Newer hosts give it to patches only.
         return {"img": block(**given | {name: change(given) for name, change in changes.items()})}
 
     for index, block in enumerate(patcher.model.diffusion_model.blocks):

@@ -4,6 +4,7 @@ import json
 import types
 import uuid
 
+import comfy.ldm.flux.layers
 import comfy.ldm.flux.math
 import comfy.ops
 import comfy.quant_ops
@@ -29,14 +30,18 @@ def step(patcher):
 
 
 def float64_step(source, adapter=None):
-    """Plain ComfyUI on the stored values. Its RoPE takes no float64, so that is written out."""
+    """Plain ComfyUI on the stored values. Its RoPE and AdaLN take no float64, so those are written out."""
 
     def rope(q, k, pe):
         return [(pe.double() @ x.unflatten(-1, (-1, 2, 1))).flatten(-3) for x in (q, k)]
 
+    def adaln(x, norm, scale, shift, _=None):
+        return norm(x) * (1 + scale) + shift
+
     patcher = load(Checkpoint({key: value.double() for key, value in source.widened().tensors.items()}), torch.float64)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(comfy.ldm.flux.math, "apply_rope", rope)
+        patch.setattr(comfy.ldm.flux.layers, "modulated_norm", adaln, raising=False)
         return step(with_lora(patcher, adapter) if adapter else patcher)
 
 
@@ -117,9 +122,8 @@ def test_a_file_that_mixes_formats():
     # As some tools write them: flat scales, settings one level down, and entries that ComfyUI does not read.
     source.tensors[f"{LINEAR2}.weight_scale"] = source.tensors[f"{LINEAR2}.weight_scale"].flatten()
     rotation = {"convrot": True, "convrot_groupsize": 64}
-    source.tensors |= described(
-        LINEAR2, format="int8_tensorwise", params=rotation, full_precision_matrix_mult=True, by=1
-    )
+    unread = {"by": 1, "full_precision_matrix_mult": not quantised_tensors.obeys_full_precision_on_int8()}
+    source.tensors |= described(LINEAR2, format="int8_tensorwise", params=rotation, **unread)
     base = load(source)
     assert torch.equal(step(base), plain)
     assert relative_error(step(compiled(with_lora(base, adapter), engine="rust")), expected) < 1.5 * plain_error
