@@ -1,5 +1,7 @@
 """What the tests of the compile node share."""
 
+import importlib
+
 import comfy.ldm.flux.layers
 from lorasafe.comfyui.nodes import NODE_CLASS_MAPPINGS
 from lorasafe.lab.comfyui.seeded import with_lora
@@ -15,6 +17,13 @@ NO_NORM_CALLS = hasattr(comfy.ldm.flux.layers, "modulated_norm") and "this Comfy
 
 def compiled(patcher, **inputs):
     return NODE_CLASS_MAPPINGS["TorchCompileModel_LoRASafe"]().apply(patcher, **inputs)[0]
+
+
+def without_inductor(monkeypatch, compile_graph=lambda graph, *_: graph.forward):
+    """Has the torch engine run its traced graphs as they are, which is quick and needs no C++ compiler."""
+    module = importlib.import_module("lorasafe.engine.torch_compile.compiler")
+    monkeypatch.setattr(module, "compile_graph", compile_graph)
+    monkeypatch.setattr(module, "missing_tool", lambda device: None)
 
 
 def with_seeded_lora(patcher, spec, seed=1, strength=1.0, **options):

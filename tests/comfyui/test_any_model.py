@@ -12,9 +12,8 @@ import comfy.sd
 import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
-from helpers import TOLERANCE, compiled
+from helpers import TOLERANCE, compiled, without_inductor
 from lorasafe.engine.executor import Executor
-from lorasafe.engine.torch_compile import compiler
 from lorasafe.lab.comfyui import zoo
 from lorasafe.lab.comfyui.seeded import with_lora
 from lorasafe.lab.seeded import Checkpoint, noise, relative_error
@@ -135,7 +134,7 @@ ON_TORCH = {"engine": "torch", "compile_transformer_only": True}
 
 @pytest.fixture
 def quick_compiler(monkeypatch):
-    monkeypatch.setattr(compiler, "compile_graph", lambda graph, *_: graph.forward)
+    without_inductor(monkeypatch)
 
 
 def test_a_stock_loaders_lora_is_a_branch_on_the_torch_engine_even_where_the_weight_is_read(quick_compiler):

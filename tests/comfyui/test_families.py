@@ -19,7 +19,7 @@ import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
 from cuda_emulator import emulated
-from helpers import EFFECT, TOLERANCE, MatmulCount, compiled
+from helpers import EFFECT, TOLERANCE, MatmulCount, compiled, without_inductor
 from lorasafe.cli import models
 from lorasafe.comfyui import families
 from lorasafe.comfyui.fused.context import Context
@@ -27,7 +27,6 @@ from lorasafe.comfyui.fused.examples import Draw
 from lorasafe.comfyui.sampling import placed
 from lorasafe.engine import devices, plans
 from lorasafe.engine.executor import Executor
-from lorasafe.engine.torch_compile import compiler
 from lorasafe.lab.comfyui import zoo
 from lorasafe.lab.comfyui.seeded import with_lora
 from lorasafe.lab.seeded import Checkpoint, relative_error
@@ -377,7 +376,7 @@ def test_a_host_whose_blocks_compute_something_else_is_noticed(variant, monkeypa
 
 @each_family
 def test_engine_torch_is_kept_and_compiles_whole_blocks(variant, sampled, monkeypatch):
-    monkeypatch.setattr(compiler, "compile_graph", lambda graph, *_: graph.forward)
+    without_inductor(monkeypatch)
     patched = adapted(variant)
     latent = variant.sample(compiled(patched, engine="torch", compile_transformer_only=True))
     assert relative_error(latent, plain(variant)) < TOLERANCE and last_report().engine == "torch"

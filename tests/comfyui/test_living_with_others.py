@@ -13,10 +13,9 @@ import torch
 from comfy.patcher_extension import WrappersMP
 from comfy_extras.nodes_model_merging import ModelMergeSimple
 from comfy_extras.nodes_torch_compile import TorchCompileModel
-from helpers import EFFECT, TOLERANCE, compiled, leaf_count, with_seeded_lora
+from helpers import EFFECT, TOLERANCE, compiled, leaf_count, with_seeded_lora, without_inductor
 from lorasafe.comfyui.host import editor
 from lorasafe.engine.executor import Executor
-from lorasafe.engine.torch_compile import compiler
 from lorasafe.lab.comfyui.seeded import model, sample
 from lorasafe.lab.seeded import Spec, noise, relative_error
 from lorasafe.report import last_report
@@ -169,7 +168,7 @@ def test_a_sampler_that_goes_around_the_model_is_an_error_and_not_a_lost_lora():
 @pytest.mark.parametrize("engine", ["rust", "torch"])
 @pytest.mark.parametrize("loaded", ["itself", "a sibling"])
 def test_a_load_inside_a_model_call_neither_doubles_a_patch_nor_leaves_one_behind(loaded, engine, monkeypatch):
-    monkeypatch.setattr(compiler, "compile_graph", lambda graph, *_: graph.forward)
+    without_inductor(monkeypatch)
 
     def run(node):
         base = model(SPEC)

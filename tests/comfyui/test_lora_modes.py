@@ -12,12 +12,11 @@ import comfy.ops
 import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
-from helpers import TOLERANCE, compiled, leaf_count
+from helpers import TOLERANCE, compiled, leaf_count, without_inductor
 from lora_cases import CASES, FLUX1, LINEAR1, PROJ, QKV, Case, H
 from lorasafe.comfyui.nodes.lora_stack import LoRAStack
 from lorasafe.comfyui.weights import layouts as layouts
 from lorasafe.engine.branch import Group, Packing, Stack, Term, add_branch
-from lorasafe.engine.torch_compile import compiler
 from lorasafe.lab.comfyui.seeded import load, model, sample, with_lora
 from lorasafe.lab.seeded import Checkpoint, Spec, checkpoint, lora, noise, relative_error
 from lorasafe.report import last_report
@@ -172,7 +171,7 @@ def test_folds_and_vectors_reach_every_way_of_running_a_layer(way, stacked, monk
     if way == "offloaded":
         patcher.add_wrapper(WrappersMP.PREPARE_SAMPLING, offload)
     elif way == "torch engine":
-        monkeypatch.setattr(compiler, "compile_graph", lambda graph, *_: graph.forward)
+        without_inductor(monkeypatch)
         patcher = compiled(patcher, engine="torch", compile_transformer_only=True)
     elif way == "foreign forward":
         leaf = base.model.diffusion_model.get_submodule(PROJ)

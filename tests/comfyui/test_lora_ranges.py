@@ -14,11 +14,10 @@ from comfy_extras.nodes_easycache import EasyCacheNode, LazyCacheNode
 from comfy_extras.nodes_model_advanced import ModelSamplingSD3
 from comfy_extras.nodes_model_merging import ModelMergeSimple
 from comfy_extras.nodes_torch_compile import TorchCompileModel
-from helpers import EFFECT, TOLERANCE, compiled
+from helpers import EFFECT, TOLERANCE, compiled, without_inductor
 from lorasafe.comfyui.lora.ranges import SlotStrength
 from lorasafe.comfyui.lora.schedule import Schedule
 from lorasafe.comfyui.sampling.ranges import RELOADED
-from lorasafe.engine.torch_compile import compiler
 from lorasafe.lab.comfyui import seeded, zoo
 from lorasafe.lab.comfyui.seeded import with_lora
 from lorasafe.lab.seeded import Checkpoint, Spec, checkpoint, lora, noise, relative_error
@@ -64,7 +63,7 @@ def replayed(patcher, inputs):
 
 @pytest.mark.parametrize("way", ["fp8", "f32", "two samplers", "torch engine"])
 def test_a_slot_acts_inside_its_range_and_not_outside_step_by_step(way, monkeypatch):
-    monkeypatch.setattr(compiler, "compile_graph", lambda graph, *_: graph.forward)
+    without_inductor(monkeypatch)
     ranged, steady, made = every_kind(), zoo.lora(WAN, 2), []
     for seed, percents in enumerate([PERCENTS[:3], PERCENTS[2:]] if way == "two samplers" else [PERCENTS]):
         stored = zoo.checkpoint(WAN, "f32" if way == "f32" else "fp8", seed)

@@ -8,10 +8,9 @@ import torch
 from comfy.patcher_extension import WrappersMP
 from comfy_extras import nodes_custom_sampler
 from comfy_extras.nodes_model_merging import ModelMergeSimple
-from helpers import EFFECT, TOLERANCE, compiled
+from helpers import EFFECT, TOLERANCE, compiled, without_inductor
 from lorasafe.comfyui.host import editor
 from lorasafe.comfyui.nodes import NODE_CLASS_MAPPINGS
-from lorasafe.engine.torch_compile import compiler
 from lorasafe.lab.comfyui import zoo
 from lorasafe.lab.comfyui.seeded import with_lora
 from lorasafe.lab.seeded import Checkpoint, noise, relative_error
@@ -50,7 +49,7 @@ def pair():
 @pytest.mark.parametrize("main_is_ours", [False, True])
 @pytest.mark.parametrize("engine", ["rust", "torch"])
 def test_a_negative_model_gets_its_loras_its_engine_and_its_report(main_is_ours, engine, shown, monkeypatch):
-    monkeypatch.setattr(compiler, "compile_graph", lambda graph, *_: graph.forward)
+    without_inductor(monkeypatch)
     (main, negative), wide = pair()
     expected = sample_both(with_lora(wide[0], OTHER) if main_is_ours else wide[0], with_lora(wide[1], FILE))
     main = compiled(stacked(main, OTHER), unique_id="main") if main_is_ours else main

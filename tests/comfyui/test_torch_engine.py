@@ -20,7 +20,7 @@ import comfy.sd
 import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
-from helpers import EFFECT, TOLERANCE, compiled, leaf_count, with_seeded_lora
+from helpers import EFFECT, TOLERANCE, compiled, leaf_count, with_seeded_lora, without_inductor
 from lorasafe.comfyui.nodes import NODE_CLASS_MAPPINGS
 from lorasafe.comfyui.sampling import torch_engine
 from lorasafe.engine.branch import Stack
@@ -41,7 +41,7 @@ REAL_COMPILE = compiler.compile_graph
 def graphs(monkeypatch):
     """The options of each graph compiled during the test."""
     seen = []
-    monkeypatch.setattr(compiler, "compile_graph", lambda graph, inputs, options: seen.append(options) or graph.forward)
+    without_inductor(monkeypatch, lambda graph, inputs, options: seen.append(options) or graph.forward)
     return seen
 
 
@@ -358,8 +358,8 @@ def bare_clone():
     sys.modules.update(loaded)
 
 
-def test_auto_comes_here_without_the_native_module(long_lived, bare_clone):
-    bare_clone("engine.torch_compile.compiler").compile_graph = compiler.compile_graph
+def test_auto_comes_here_without_the_native_module(long_lived, bare_clone, monkeypatch):
+    without_inductor(monkeypatch)
     nodes, base = bare_clone("comfyui.nodes").NODE_CLASS_MAPPINGS, with_seeded_lora(long_lived["flux"], SPEC)
     (ours,) = nodes["TorchCompileModel_LoRASafe"]().apply(base, compile_transformer_only=True)
     assert relative_error(sample(ours), sample(base)) < TOLERANCE
