@@ -395,11 +395,11 @@ def test_a_run_that_fails_leaves_nothing_behind(model):
 
 def test_bad_inputs_name_the_input_and_the_remedy(model):
     with pretending(MIB, MIB):
-        with pytest.raises(ValueError, match=r'`budgets`: there is no device "cuda:3".*cpu:1, cpu:2'):
+        with pytest.raises(ValueError, match=r'budgets: there is no device "cuda:3".*cpu:1, cpu:2'):
             place(model, "cuda:3=8GiB")
-        with pytest.raises(ValueError, match=r"`budgets`.*8 gigs.*16GiB"):
+        with pytest.raises(ValueError, match=r"budgets.*8 gigs.*16GiB"):
             place(model, "8 gigs")
-        with pytest.raises(ValueError, match=r"`budgets`.*cpu:1 has only .* free.*Close other programs"):
+        with pytest.raises(ValueError, match=r"budgets.*cpu:1 has only .* free.*Close other programs"):
             seeded.sample(place(model, "8GiB"))
 
 

@@ -16,7 +16,7 @@ from lorasafe.cli import main
 from lorasafe.cli.models import described, tokens
 from lorasafe.comfyui import families
 from lorasafe.comfyui.fused.footprint import planner_model
-from lorasafe.engine.placement import plan_encoders, plan_model
+from lorasafe.engine.placement import Budget, plan_encoders, plan_model
 from lorasafe.lab.seeded import Spec, checkpoint, save_gguf
 
 GIB = 1 << 30
@@ -106,7 +106,7 @@ def test_klein_9b_and_its_text_encoder_each_stay_within_16_gib(plan, weights, bi
     (share,) = plan("flux2-klein-9b", "--weights", weights, "--device", "16GiB")
     assert share["peak_bytes"] <= 16 * GIB
     assert bool(share["streamed"]) == streams
-    (encoder,) = plan_encoders(qwen(4096, 12288, 36, bits), PROMPT, "cuda:0", 16 * GIB).shares
+    (encoder,) = plan_encoders(qwen(4096, 12288, 36, bits), PROMPT, Budget("cuda:0", 16 * GIB)).shares
     assert encoder.peak_bytes <= 16 * GIB
     assert len(encoder.resident + encoder.streamed) == 36
 
@@ -147,10 +147,10 @@ def test_each_text_encoder_gets_its_own_device():
 def test_a_token_table_larger_than_the_budget_is_no_obstacle():
     tensors = qwen(5120, 6144, 4, 3.4375)
     assert tensors[0]["bytes"] / GIB == pytest.approx(1.45, abs=0.005)
-    plan = plan_encoders(tensors, PROMPT, "cuda:0", int(1.4 * GIB))
+    plan = plan_encoders(tensors, PROMPT, Budget("cuda:0", int(1.4 * GIB)))
     assert plan.on_host == ["te.model.embed_tokens"]
     with pytest.raises(ValueError, match=r"budget of 0\.25 GiB, and the least that would work is \d\.\d\d GiB"):
-        plan_encoders(tensors, PROMPT, "cuda:0", GIB // 4)
+        plan_encoders(tensors, PROMPT, Budget("cuda:0", GIB // 4))
 
 
 def random_model(rng):
@@ -242,6 +242,33 @@ def test_a_refusal_advises_a_larger_budget_only_where_there_is_memory_for_it(ava
 
 
 @pytest.mark.parametrize(
+    ("typed", "shown", "least"),
+    [
+        ("512 mb", "512 mb", r"(\d+ MiB)"),
+        ("0,5", "0,5 GiB", r"([\d.]+ GiB)"),
+        ("5%", r"5% \(0.80 GiB\)", r".*\((\d+%)\)"),
+    ],
+)
+def test_a_refusal_is_in_the_unit_that_was_typed_and_its_figure_works(typed, shown, least):
+    def plan_with(text):
+        workload = {"image_tokens": 4096, "batch": 1, "value_bytes": 2}
+        return plan_model(described("flux2-klein-9b"), workload, _native.resolve_budgets(text, PRESENT[:1]))
+
+    with pytest.raises(ValueError, match=f"a budget of {shown}, and") as refused:
+        plan_with(typed)
+    assert plan_with(re.search(f"would work is {least}", str(refused.value))[1])
+
+
+@pytest.mark.parametrize(("typed", "noted"), [("24", True), ("16.5GiB", False), ("100%", False), ("auto", False)])
+def test_a_budget_over_the_cards_size_gets_a_note(typed, noted):
+    ((_, budget, _, note),) = _native.resolve_budgets(typed, PRESENT[:1])
+    expected = (
+        "the budget of 24 GiB is more than the 16.00 GiB that cuda:0 has, so the 15.00 GiB that are free were used"
+    )
+    assert budget == 15 * GIB and note == (expected if noted else None)
+
+
+@pytest.mark.parametrize(
     "flags",
     [
         "--batch 2",
@@ -322,7 +349,8 @@ PRESENT = [("cuda:0", 16 * GIB, 15 * GIB), ("cuda:1", 10 * GIB, 9 * GIB)]
     ],
 )
 def test_budget_lists(text, expected):
-    assert _native.resolve_budgets(text, PRESENT) == [(name, gib * GIB) for name, gib in expected.items()]
+    resolved = [budget[:2] for budget in _native.resolve_budgets(text, PRESENT)]
+    assert resolved == [(name, gib * GIB) for name, gib in expected.items()]
 
 
 @pytest.mark.parametrize(
@@ -407,4 +435,4 @@ def test_the_table_needs_no_torch():
 
 
 def test_two_decimals_after_a_comma_are_plain_with_one_device():
-    assert _native.resolve_budgets("7,25", PRESENT[:1]) == [("cuda:0", 7.25 * GIB)]
+    assert _native.resolve_budgets("7,25", PRESENT[:1]) == [("cuda:0", 7.25 * GIB, "7,25", None)]

@@ -79,11 +79,15 @@ fn parse_budget(text: &str) -> PyResult<u64> {
     guarded(|| budget::parse(text, None))
 }
 
+/// The fields of `budget::Budget`.
+type Budget = (String, u64, Option<String>, Option<String>);
+
 #[pyfunction]
-fn resolve_budgets(text: &str, present: Vec<(String, u64, u64)>) -> PyResult<Vec<(String, u64)>> {
+fn resolve_budgets(text: &str, present: Vec<(String, u64, u64)>) -> PyResult<Vec<Budget>> {
     let present: Vec<_> =
         present.into_iter().map(|(name, total, available)| budget::Present { name, total, available }).collect();
-    guarded(|| Ok(budget::resolve(text, &present)?.into_iter().map(|device| (device.name, device.budget)).collect()))
+    let fields = |budget::Budget { device, bytes, typed, note }| (device, bytes, typed, note);
+    guarded(|| Ok(budget::resolve(text, &present)?.into_iter().map(fields).collect()))
 }
 
 #[pyfunction]

@@ -25,6 +25,10 @@ _sent: OrderedDict[str, dict[str, Message]] = OrderedDict()
 """By the signature of the node that was running, then by the id of the node that shows the message."""
 
 
+class PlacementInputError(ValueError):
+    """The remedy is on the placement node. The editor knows this class by name, and marks that node for it."""
+
+
 def running_server() -> Any | None:
     """ComfyUI's server. A plain script has none, and importing its module there would be slow."""
     return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)

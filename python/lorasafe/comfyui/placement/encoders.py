@@ -20,7 +20,7 @@ from lorasafe.comfyui.host.placed_patcher import Placed, placed, residency
 from lorasafe.comfyui.host.places import RAM, Layout
 from lorasafe.comfyui.host.swaps import cover
 from lorasafe.comfyui.placement.description import describe
-from lorasafe.comfyui.placement.hardware import Budgets, blaming, workspace_bytes
+from lorasafe.comfyui.placement.hardware import NODE, Budgets, blaming, workspace_bytes
 from lorasafe.engine.placement import plan_encoders
 from lorasafe.engine.placement.routing import Router, Stop, current
 
@@ -31,7 +31,7 @@ def place_clip(clip: CLIP, budgets: Budgets, text: str) -> CLIP:
     model = clip.cond_stage_model
     names = [name for name, module in model.named_children() if isinstance(module, comfy.sd1_clip.SDClipModel)]
     if not names:
-        raise ValueError("Placement_LoRASafe, `clip`: it has no text encoder that can be placed. Disconnect it.")
+        raise ValueError(f"{NODE}, clip: it has no text encoder that can be placed. Disconnect it.")
     choices = list(dict.fromkeys([*budgets.devices, *budgets.present, RAM]))
     with blaming("text_encoders"):
         positions = _native.assign_encoders(text, names, [str(device) for device in choices])
@@ -85,9 +85,9 @@ def _plan(patcher: Placed, devices: dict[str, torch.device], tokens: Any, more: 
         work = workload | {"workspace_bytes": workspace_bytes(device)}
         budget, available = patcher.budgets.of(device)
         with blaming("budgets"):
-            plan = plan_encoders(tensors, work, str(device), budget, available)
+            plan = plan_encoders(tensors, work, budget, available)
         logging.info("LoRA-Safe Compile: text encoders\n%s", plan.table)
-        layout.add(plan.shares[0], device, budget)
+        layout.add(plan.shares[0], device, budget.bytes)
         tables += plan.on_host
     layout.places |= dict.fromkeys(tables, (RAM, False))
     return layout, tables

@@ -9,9 +9,12 @@ import comfy.model_management as management
 import torch
 
 from lorasafe import _native
+from lorasafe.comfyui.host.editor import PlacementInputError
 from lorasafe.comfyui.host.places import RAM
 from lorasafe.comfyui.host.tenants import reclaimable_bytes
+from lorasafe.engine.placement import Budget
 
+NODE = "Placement (LoRA-Safe)"
 ALLOCATOR_SLACK = 512 << 20
 """Kept free beyond ComfyUI's reserve: a plan counts tensors, and the allocator holds gaps between them."""
 WORKSPACE_BYTES = 96 << 20
@@ -45,7 +48,7 @@ def blaming(node_input: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise ValueError(f"Placement_LoRASafe, `{node_input}`: {error}") from None
+        raise PlacementInputError(f"{NODE}, {node_input}: {error}") from None
 
 
 class Budgets:
@@ -55,16 +58,16 @@ class Budgets:
         self.text = text
         self.present = devices()
         if not self.present:
-            raise ValueError("Placement_LoRASafe needs a GPU with its own memory, or a CPU. Remove the node.")
-        self.devices = [torch.device(name) for name, _ in self.resolve({})]
+            raise ValueError(f"{NODE} needs a GPU with its own memory, or a CPU. Remove the node.")
+        self.devices = [torch.device(budget.device) for budget in self.resolve({})]
 
     def available(self, others: int = 0) -> dict[str, int]:
         """The most that each device's budget can be now, when `others` bytes of the first one go to other models."""
         first = self.devices[0]
         return {str(device): max(_available(device) - others * (device == first), 0) for device in self.devices}
 
-    def resolve(self, available: Mapping[str, int]) -> list[tuple[str, int]]:
-        """Each device's name and budget."""
+    def resolve(self, available: Mapping[str, int]) -> list[Budget]:
+        """Each device's budget."""
 
         def measure(device: torch.device) -> tuple[str, int, int]:
             if str(device) not in available:  # Asking a GPU costs a CUDA context on it.
@@ -72,9 +75,11 @@ class Budgets:
             return str(device), int(management.get_total_memory(device)), available[str(device)]
 
         with blaming("budgets"):
-            return _native.resolve_budgets(self.text, [measure(device) for device in self.present])
+            resolved = _native.resolve_budgets(self.text, [measure(device) for device in self.present])
+        return [Budget(*fields) for fields in resolved]
 
-    def of(self, device: torch.device) -> tuple[int, int]:
+    def of(self, device: torch.device) -> tuple[Budget, int]:
         """The budget of `device` and what is available, which is its budget where the text gives it none."""
         most = max(_available(device), 0)
-        return dict(self.resolve({str(device): most})).get(str(device), most), most
+        given = (budget for budget in self.resolve({str(device): most}) if budget.device == str(device))
+        return next(given, Budget(str(device), most)), most

@@ -19,13 +19,14 @@ from lorasafe.comfyui import families
 from lorasafe.comfyui.fused.family import Family
 from lorasafe.comfyui.fused.footprint import Footprint, planner_model
 from lorasafe.comfyui.host import batching, bypass, methods
+from lorasafe.comfyui.host.editor import PlacementInputError
 from lorasafe.comfyui.host.placed_patcher import Placed, placed
 from lorasafe.comfyui.host.places import Layout
 from lorasafe.comfyui.host.swaps import cover
 from lorasafe.comfyui.placement.description import describe
-from lorasafe.comfyui.placement.hardware import Budgets, blaming, workspace_bytes
+from lorasafe.comfyui.placement.hardware import NODE, Budgets, blaming, workspace_bytes
 from lorasafe.comfyui.sampling import run as runs
-from lorasafe.comfyui.sampling import session
+from lorasafe.comfyui.sampling import session, showing
 from lorasafe.comfyui.sampling.request import request
 from lorasafe.engine.placement import Plan, plan_model
 from lorasafe.engine.placement.routing import BLOCK_PATCHES, Router, Stop, current
@@ -38,8 +39,8 @@ MUST_JOIN = (
     "node they can run one after the other."
 )
 SPLIT = (
-    "Placement_LoRASafe split this model over several devices, and another node's patch seems to keep its tensors on "
-    "one. Give `budgets` a single device, or remove that node."
+    f"{NODE} split this model over several devices, and another node's patch seems to keep its tensors on "
+    "one. Give it a single device in budgets, or remove that node."
 )
 ATTENTION = {
     "attention_pytorch": "flash",
@@ -67,7 +68,7 @@ def _family(patcher: ModelPatcher) -> tuple[Family, Footprint]:
     if family is None or family.footprint is None:
         known = ", ".join(family.name for family in families.every() if family.footprint)
         raise ValueError(
-            f"Placement_LoRASafe, `model`: {type(patcher.model).__name__} is of no family that it knows ({known}). "
+            f"{NODE}, model: {type(patcher.model).__name__} is of no family that it knows ({known}). "
             "Remove the node: ComfyUI offloads other models by itself."
         )
     return family, family.footprint
@@ -99,7 +100,7 @@ def _prepare_sampling(executor: Any, patcher: Any, shape: Any, conds: Any, *args
     if sampling is None:  # Other code is loading the model, and no run follows whose end would undo our hooks.
         return executor(patcher, shape, conds, *args, **kwargs)
     if not isinstance(patcher, Placed) or patcher.get_additional_models_with_key("multigpu"):
-        raise ValueError("Placement_LoRASafe and another node both decide where this model goes. Remove one of them.")
+        raise ValueError(f"{NODE} and another node both decide where this model goes. Remove one of them.")
 
     undo, run = sampling.undo, options.get(runs.OPTION)
     compute = patcher.get_model_object("manual_cast_dtype") or patcher.model.get_dtype()
@@ -128,20 +129,22 @@ def _prepare_sampling(executor: Any, patcher: Any, shape: Any, conds: Any, *args
         if watched and batching.always_runs_the_negative(model_options):
             try:
                 plan_for(math.ceil(images / shape[0]))
-            except ValueError as error:
-                raise ValueError(f"{error} {MUST_JOIN}") from None
+            except PlacementInputError as error:
+                raise PlacementInputError(f"{error} {MUST_JOIN}") from None
         (report.warn if watched else report.note)(options, APART)
 
     watched = batching.is_watched(patcher, model_options)
     prompts, plan = _joined_or_apart(plan_for, batching.most_prompts(sampling.guider, conds, model_options), watched)
     report.note(options, f"{report.PLACED}\n{plan.table}")
+    for note in filter(None, (budget.note for budget in budgets)):
+        report.warn(options, showing.PLACEMENT + note)
     if running := options.get(report.OPTION):
         running.placement = plan.figures
 
     layout = Layout({"": (patcher.load_device, False)})
-    for (name, budget), share in zip(budgets, plan.shares, strict=True):
+    for budget, share in zip(budgets, plan.shares, strict=True):
         if share.peak_bytes:
-            layout.add(share, torch.device(name), budget, f"{ROOT}.")
+            layout.add(share, torch.device(budget.device), budget.bytes, f"{ROOT}.")
     patcher.follow(layout)
     undo.callback(patcher.follow, layout.on_one_device())  # For code that loads the model and calls it itself.
     if run:

@@ -62,8 +62,9 @@ def _run(guider: Any, held: Held, sample: Callable[..., Any], /, *args: Any, **k
             return _reported_run(guider, held, functools.partial(sample, *args, **kwargs), given)
     except (ValueError, RuntimeError) as error:
         # ComfyUI marks the sampler, though the remedy may be one of our inputs.
-        for node, _ in request(held.get()).nodes:
-            editor.show(node, f"{editor.STOPPED}{error}")
+        for node, topic in request(held.get()).nodes:
+            if topic == "placement" or not isinstance(error, editor.PlacementInputError):
+                editor.show(node, f"{editor.STOPPED}{error}")
         raise
 
 

@@ -9,7 +9,8 @@ from lorasafe.comfyui.host import editor
 from lorasafe.comfyui.sampling.request import Topic
 from lorasafe.report import PLACED, Report
 
-ATTENTION = "attention: "
+ATTENTION, PLACEMENT = "attention: ", "placement: "
+"""Each starts the notes that belong on that node."""
 
 
 def publish(report: Report, nodes: tuple[tuple[str, Topic], ...]) -> None:
@@ -45,5 +46,6 @@ def _part(report: Report, topic: Topic) -> tuple[str, list[str]]:
         own = [note for note in report.notes if note.startswith(ATTENTION)]
         return f"Attention: {own[0].removeprefix(ATTENTION)}." if own else "No attention ran.", own
     if topic == "placement":
-        return report.placement["summary"] if report.placement else "This run was not placed.", []
+        own = [note for note in report.notes if note.startswith(PLACEMENT)]
+        return report.placement["summary"] if report.placement else "This run was not placed.", own
     return report.headline() or "No step was made.", []

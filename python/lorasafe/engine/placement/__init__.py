@@ -11,6 +11,15 @@ from lorasafe import _native
 Record = Mapping[str, Any]
 
 
+class Budget(NamedTuple):
+    """What one device gets. Refusals use the unit that was `typed`, and `note` says that it was too much."""
+
+    device: str
+    bytes: int
+    typed: str | None = None
+    note: str | None = None
+
+
 class Share(NamedTuple):
     """One device's blocks."""
 
@@ -36,18 +45,19 @@ class Plan(NamedTuple):
 def plan_model(
     model: Record,
     workload: Record,
-    budgets: Sequence[tuple[str, int]],
+    budgets: Sequence[Budget | tuple[str, int]],
     available: Mapping[str, int] | None = None,
 ) -> Plan:
-    devices = [{"name": name, "budget": budget, "available": (available or {}).get(name)} for name, budget in budgets]
+    devices = [_device(Budget(*budget), (available or {}).get(budget[0])) for budget in budgets]
     return _plan(*_native.place_model(json.dumps([model, workload, devices])))
 
 
-def plan_encoders(
-    tensors: Sequence[Record], workload: Record, device: str, budget: int, available: int | None = None
-) -> Plan:
-    target = {"name": device, "budget": budget, "available": available}
-    return _plan(*_native.place_encoders(json.dumps([tensors, workload, target])))
+def plan_encoders(tensors: Sequence[Record], workload: Record, budget: Budget, available: int | None = None) -> Plan:
+    return _plan(*_native.place_encoders(json.dumps([tensors, workload, _device(budget, available)])))
+
+
+def _device(budget: Budget, available: int | None) -> Record:
+    return {"name": budget.device, "budget": budget.bytes, "typed": budget.typed, "available": available}
 
 
 def _plan(text: str, table: str) -> Plan:

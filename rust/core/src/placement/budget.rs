@@ -2,10 +2,12 @@
 
 use serde::Deserialize;
 
-use super::Device;
 use crate::{Error, Result};
 
 const GIB: f64 = (1u64 << 30) as f64;
+const MIB: f64 = (1u64 << 20) as f64;
+/// A card that is sold as 16 GB has a little less, which is worth no note.
+const ROUNDED_UP: f64 = 1.05;
 const MAX_BUDGET_GIB: f64 = 2048.0;
 const MAX_TEXT_BYTES: usize = 4096;
 const FORMS: &str = "Write it as 16GiB, 16 GB, 16g, 15.5, 15,5, 512MiB or 80%";
@@ -17,10 +19,28 @@ pub fn gib(bytes: u64) -> String {
 }
 
 /// As [`gib`], rounded up, so that the figure works when it is typed back.
-pub(super) fn gib_at_least(bytes: u64) -> String {
+fn gib_at_least(bytes: u64) -> String {
     let value = bytes as f64 / GIB;
     let unit = 10f64.powi(decimals(value) as i32);
     format!("{:.1$} GiB", (value * unit).ceil() / unit, decimals(value))
+}
+
+/// A budget of `bytes` as it was `typed`, and the `least` that would work in the same unit, rounded up.
+pub(super) fn in_typed_unit(typed: Option<&str>, bytes: u64, least: u64) -> (String, String) {
+    let Some(typed) = typed else { return (gib(bytes), gib_at_least(least)) };
+    let share = typed.split_once('%').and_then(|(number, _)| number.trim().replace(',', ".").parse::<f64>().ok());
+    match share {
+        Some(share) if bytes > 0 => {
+            let enough = (share * least as f64 / bytes as f64).ceil();
+            (format!("{typed} ({})", gib(bytes)), format!("{} ({enough}%)", gib_at_least(least)))
+        }
+        _ if typed.contains(['m', 'M']) => (with_unit(typed), format!("{} MiB", (least as f64 / MIB).ceil())),
+        _ => (with_unit(typed), gib_at_least(least)),
+    }
+}
+
+fn with_unit(typed: &str) -> String {
+    if typed.ends_with(|c: char| c.is_ascii_digit()) { format!("{typed} GiB") } else { typed.to_owned() }
 }
 
 fn decimals(value: f64) -> usize {
@@ -50,7 +70,7 @@ pub fn parse(text: &str, total: Option<u64>) -> Result<u64> {
         ("m" | "mb" | "mi" | "mib", _) if matches!(number.split_once('.'), Some((_, rest)) if rest.len() == 3) => {
             return Err(refuse("could have a decimal mark or a thousands separator. Write whole MiB, as in 8192MiB."));
         }
-        ("m" | "mb" | "mi" | "mib", _) => value * GIB / 1024.0,
+        ("m" | "mb" | "mi" | "mib", _) => value * MIB,
         _ => return Err(refuse(&format!("has an unknown unit. {FORMS}."))),
     };
     if bytes > MAX_BUDGET_GIB * GIB {
@@ -66,6 +86,17 @@ pub struct Present {
     pub total: u64,
     /// What a placement could have now.
     pub available: u64,
+}
+
+/// What one device gets.
+#[derive(Debug, Clone)]
+pub struct Budget {
+    pub device: String,
+    pub bytes: u64,
+    /// The size as the user wrote it, unless it is `auto`.
+    pub typed: Option<String>,
+    /// Says that the size is more than the device has.
+    pub note: Option<String>,
 }
 
 /// Splits at line ends, and at semicolons and commas, full-width ones too. A plain comma between two digits is a
@@ -131,7 +162,7 @@ fn check_commas(entry: &str) -> Result<()> {
 /// The devices and budgets that `text` asks for, such as `cuda:0=16GiB; cuda:1=80%`, `16; 12` or `auto`.
 ///
 /// Bare budgets follow the order of `present`. No budget is more than is available.
-pub fn resolve(text: &str, present: &[Present]) -> Result<Vec<Device>> {
+pub fn resolve(text: &str, present: &[Present]) -> Result<Vec<Budget>> {
     let names: Vec<&str> = present.iter().map(|device| device.name.as_str()).collect();
     let mut entries = entries(text)?;
     if entries.len() < 2 && entries.iter().all(|entry| is_auto(entry)) {
@@ -140,7 +171,7 @@ pub fn resolve(text: &str, present: &[Present]) -> Result<Vec<Device>> {
     if let ([entry], [_, _, ..]) = (&entries[..], present) {
         check_commas(entry)?;
     }
-    let mut devices: Vec<Device> = Vec::new();
+    let mut budgets: Vec<Budget> = Vec::new();
     for (position, entry) in entries.into_iter().enumerate() {
         let (index, size) = if entry.starts_with(char::is_alphabetic) && !is_auto(entry) {
             let (name, size) = name_and_size(entry);
@@ -160,13 +191,21 @@ pub fn resolve(text: &str, present: &[Present]) -> Result<Vec<Device>> {
         let Present { name, total, available } = present.get(index).ok_or_else(|| {
             Error::Input(format!("the budget {entry:?} has no device. The devices are: {}.", names.join(", ")))
         })?;
-        if devices.iter().any(|device| device.name == *name) {
+        if budgets.iter().any(|budget| budget.device == *name) {
             return Err(Error::Input(format!("{name} has two budgets. Give each device one.")));
         }
-        let asked = if is_auto(size) { *available } else { parse(size, Some(*total))? };
-        devices.push(Device { name: name.clone(), budget: asked.min(*available), available: Some(*available) });
+        let typed = (!is_auto(size)).then(|| size.to_owned());
+        let asked = if typed.is_some() { parse(size, Some(*total))? } else { *available };
+        let bytes = asked.min(*available);
+        let note = (typed.is_some() && asked as f64 > *total as f64 * ROUNDED_UP).then(|| {
+            let (size, total, used) = (with_unit(size), gib(*total), gib(bytes));
+            format!(
+                "the budget of {size} is more than the {total} that {name} has, so the {used} that are free were used"
+            )
+        });
+        budgets.push(Budget { device: name.clone(), bytes, typed, note });
     }
-    Ok(devices)
+    Ok(budgets)
 }
 
 /// For each of `encoders`, the position in `devices` that `text` gives it, such as `t5xxl=cpu; clip_l=cuda:0`.

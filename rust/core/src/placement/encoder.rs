@@ -57,7 +57,7 @@ pub fn plan(tensors: &[Tensor], work: &Workload, device: &Device) -> Result<Plan
 
     let demand = Demand { blocks, outer_weights: outer.bytes, outer_held: outer.held, outer_working: working, working };
     let devices = std::slice::from_ref(device);
-    let remedy = "quantise it, shorten the prompt, or put it on `cpu` in `text_encoders`";
+    let remedy = "quantise it, shorten the prompt, or set text_encoders to cpu";
     let shares = solve(&demand, devices).ok_or_else(|| refusal("The text encoder", &demand, devices, remedy))?;
     let mut on_host: Vec<String> = tensors.iter().filter_map(table).map(String::from).collect();
     on_host.dedup();

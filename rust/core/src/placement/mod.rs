@@ -17,7 +17,7 @@ pub mod workload;
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
-use budget::{gib, gib_at_least};
+use budget::{gib, in_typed_unit};
 use solve::Demand;
 
 const MAX_DEVICES: usize = 16;
@@ -29,6 +29,8 @@ pub struct Device {
     pub budget: u64,
     /// The most that the budget could be raised to, where that is known.
     pub available: Option<u64>,
+    /// The budget as the user wrote it, for messages.
+    pub typed: Option<String>,
 }
 
 impl Device {
@@ -75,15 +77,15 @@ fn check_devices(devices: &[Device]) -> Result<()> {
 /// The refusal of `devices`, with the least budget on one of them that would serve `demand`.
 fn refusal(what: &str, demand: &Demand, devices: &[Device], remedy: &str) -> Error {
     let (index, least) = solve::least_budget(demand, devices);
-    let device @ Device { name, budget, available } = &devices[index];
+    let device @ Device { name, budget, available, typed } = &devices[index];
+    let (budget, enough) = in_typed_unit(typed.as_deref(), *budget, least);
     let (limit, step) = match available {
         Some(available) if !device.could_have(least) => {
             (format!("only {} free after the reserve", gib(*available)), "Close other programs that use it")
         }
-        _ => (format!("a budget of {}", gib(*budget)), "Raise the budget"),
+        _ => (format!("a budget of {budget}"), "Raise the budget"),
     };
     Error::Input(format!(
-        "{what} does not fit: {name} has {limit}, and the least that would work is {}. {step}, or {remedy}.",
-        gib_at_least(least)
+        "{what} does not fit: {name} has {limit}, and the least that would work is {enough}. {step}, or {remedy}."
     ))
 }
