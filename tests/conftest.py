@@ -15,6 +15,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--packages", type=Path, help="a folder with the wheel and the zip to test, in place of a new build"
     )
+    parser.addoption("--front-end", help="test the editor on this version of the front end alone, or on `latest`")
 
 
 class RootIsNoPackage:

@@ -85,12 +85,21 @@ NODE_CLASS_MAPPINGS = {"TorchCompileModel_LoRASafe": Rival}
 
 
 @pytest.fixture(scope="session")
-def server(host, tmp_path_factory):
-    """A running ComfyUI with our pack, a pack with the same node id, and tiny models under the published names."""
+def serve(host, tmp_path_factory):
+    """Starts a ComfyUI with our pack, a pack with the same node id, and tiny models under the published names."""
+    return lambda front_end=None: _serving(host, tmp_path_factory.mktemp("server"), front_end)
+
+
+@pytest.fixture(scope="session")
+def server(serve):
+    with serve() as running:
+        yield running
+
+
+def _serving(host, base, front_end):
     from lorasafe.lab import scratch_server
     from lorasafe.lab.seeded import Spec, checkpoint, lora
 
-    base = tmp_path_factory.mktemp("server")
     scratch_server.prepare(base)
     (base / "custom_nodes/old.pack").mkdir()
     (base / "custom_nodes/old.pack/__init__.py").write_text(RIVAL_PACK)
@@ -99,5 +108,4 @@ def server(host, tmp_path_factory):
     for family in ("flux1", "klein"):
         for seed in range(1, 11):
             lora(Spec(family), seed).save(base / f"models/loras/{family}_{seed}.safetensors")
-    with scratch_server.serving(host, base) as running:
-        yield running
+    return scratch_server.serving(host, base, front_end=front_end)

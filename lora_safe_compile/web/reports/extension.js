@@ -1,22 +1,25 @@
 // Puts a report at the foot of each of our nodes.
 import { app } from "../../../scripts/app.js";
 import { el } from "../common/dom.js";
-import { addPanel, after, fit, savedHeight, widgetsChanged } from "../common/nodes.js";
-import { everyNode, follow, isOurs, reportFor } from "./runs.js";
+import { afterOpening } from "../common/internals.js";
+import { addPanel, after, everyNode, layOut, onEdit, savedHeight, show, soon } from "../common/nodes.js";
+import { describeInputs } from "./inputs.js";
+import { follow, isOurs, reportFor } from "./runs.js";
 import { draw } from "./view.js";
 
 const panels = new WeakMap();
-let isPending = false;
+const redrawSoon = soon(redraw);
 
 function redraw() {
-  isPending = false;
+  let inputs;
+  const now = () => (inputs ??= describeInputs());
   const entries = [...everyNode()];
   const titles = new Map(entries.map(({ node, id }) => [id, `${node.title} #${id}`]));
   // A subgraph that is used twice has one node for both uses.
   for (const [node, uses] of Map.groupBy(entries, ({ node }) => node)) {
     const panel = panels.get(node);
     if (!panel) continue;
-    const reports = uses.map(reportFor).filter((report) => report.messages.length);
+    const reports = uses.map((use) => reportFor(use, now)).filter((report) => report.messages.length);
     const current = reports.filter((report) => !report.old);
     const messages = (current.length ? current : reports)
       .flatMap((report) => report.messages)
@@ -26,32 +29,22 @@ function redraw() {
     if (drawn === panel.drawn) continue;
     panel.drawn = drawn;
     draw(panel.element, messages, old);
-    panel.widget.setShown(messages.length > 0);
-    widgetsChanged(node);
-    fit(node);
+    show(node, panel.widget, messages.length > 0);
+    layOut(node);
   }
-}
-
-function redrawSoon() {
-  if (!isPending) setTimeout(redraw);
-  isPending = true;
 }
 
 app.registerExtension({
   name: "lorasafe.reports",
   setup() {
     follow(redrawSoon);
-    // A change of tab makes new nodes, and the editor names the active tab only when they are in place.
-    const { loadGraphData } = app;
-    app.loadGraphData = function (...parameters) {
-      return loadGraphData.apply(this, parameters).finally(redrawSoon);
-    };
+    onEdit(redrawSoon);
+    afterOpening(redrawSoon);
   },
   nodeCreated(node) {
     if (!isOurs(node)) return;
     const element = el("div.ls-report");
     const widget = addPanel(node, "report", element);
-    widget.setShown(false);
     panels.set(node, { element, widget, drawn: JSON.stringify([[], undefined]) });
     after(node, "onSerialize", (saved) => node.collapsed || (saved.size[1] = savedHeight(node)));
     // Other packs bypass nodes with no event of the editor's.

@@ -1,13 +1,15 @@
 // Which reports belong on which node. A node's id means nothing outside its workflow, so each prompt is remembered
-// with the tab that queued it, and with the state that our nodes were in.
+// with the tab that queued it, and with the inputs that its nodes had.
 import { api } from "../../../scripts/api.js";
 import { app } from "../../../scripts/app.js";
+import { redirectErrors, wrapQueueing } from "../common/internals.js";
+import { everyNode } from "../common/nodes.js";
+import { describeInputs, haveChanged } from "./inputs.js";
 import { STOPPED } from "./view.js";
 
 const KEPT = 64;
-const ALWAYS = 0;
 
-/** By prompt id: `{ tab, states, order, messages }`. Events can arrive before the answer that names the prompt. */
+/** By prompt id: `{ tab, inputs, order, messages }`. Events can arrive before the answer that names the prompt. */
 const runs = new Map();
 let started = 0;
 
@@ -19,31 +21,8 @@ function runOf(promptId) {
   return runs.get(promptId);
 }
 
-/** Every node with the id that it has in a prompt, such as `12:5` inside subgraph 12, and whether it would run. */
-export function* everyNode(graph = app.rootGraph ?? app.graph, prefix = "", isActive = true) {
-  for (const node of graph.nodes) {
-    const entry = { node, id: `${prefix}${node.id}`, isActive: isActive && node.mode === ALWAYS };
-    yield entry;
-    if (node.isSubgraphNode?.()) yield* everyNode(node.subgraph, `${entry.id}:`, entry.isActive);
-  }
-}
-
-/** Text that changes with the values and the wiring of a node, and of those before it in its graph. */
-function stateOf(last) {
-  const nodes = new Set([last]);
-  const state = [];
-  for (const node of nodes) {
-    const links = node.inputs.flatMap((input) => (input.link == null ? [] : (node.graph.getLink(input.link) ?? [])));
-    const sent = (node.widgets ?? []).filter((widget) => widget.options?.serialize !== false);
-    const values = sent.map((widget) => widget.value).filter((value) => typeof value !== "object");
-    state.push(node.type, node.mode, values, links.map((link) => [link.origin_id, link.origin_slot]));
-    for (const link of links) nodes.add(node.graph.getNodeById(link.origin_id) ?? last);
-  }
-  return JSON.stringify(state);
-}
-
-/** The newest messages for a node of the active tab, and why they are old if they are. */
-export function reportFor({ node, id, isActive }) {
+/** The newest messages for a node of the active tab, and why they are old if they are. `now()` describes the inputs. */
+export function reportFor({ id, isActive }, now) {
   const tab = activeTab();
   const newestFirst = [...runs.values()].filter((run) => run.tab === tab && run.order).sort((a, b) => b.order - a.order);
   for (const run of newestFirst) {
@@ -51,7 +30,8 @@ export function reportFor({ node, id, isActive }) {
     if (!messages.length) continue;
     if (!isActive) return { messages, old: "this node is off now" };
     if (run !== newestFirst[0]) return { messages, old: "from an earlier run" };
-    return { messages, old: run.states.get(id) !== stateOf(node) && "inputs have changed since" };
+    const reporters = [id, ...messages.map((message) => message.source)];
+    return { messages, old: haveChanged(reporters, run.inputs, now()) && "inputs have changed since" };
   }
   return { messages: [] };
 }
@@ -62,6 +42,7 @@ function start(run) {
 }
 
 const keyOf = ({ node, source }) => `${node} ${source}`;
+const isStop = ({ text }) => text.startsWith(STOPPED);
 
 /** Calls `changed` whenever a report may have come, gone or aged. */
 export function follow(changed) {
@@ -69,8 +50,8 @@ export function follow(changed) {
 
   /** ComfyUI does not run a cached node, but the server knows what it said. */
   async function recall(promptId, isWanted) {
-    const { messages, states } = runOf(promptId);
-    if (states?.size === 0) return;
+    const { messages, hasOurs } = runOf(promptId);
+    if (hasOurs === false) return;
     const response = await api.fetchApi(`/lorasafe/reports/${encodeURIComponent(promptId)}`);
     for (const message of response.ok ? await response.json() : []) {
       const cached = message.prompt_id !== promptId;
@@ -82,18 +63,22 @@ export function follow(changed) {
   on("lorasafe.report", (message) => runOf(message.prompt_id).messages.set(keyOf(message), message));
   on("execution_cached", ({ prompt_id, nodes }) => nodes.length && recall(prompt_id, (it) => nodes.includes(it.source)));
   on("execution_success", ({ prompt_id }) => recall(prompt_id, () => true));
-  on("execution_error", ({ prompt_id, node_id: node, exception_message: reason }) => {
-    const message = { node: String(node), source: String(node), text: STOPPED + reason.trim() };
-    runOf(prompt_id).messages.set(keyOf(message), message);
+  on("execution_error", ({ prompt_id, node_id, exception_message: reason }) => {
+    const [node, { messages }] = [String(node_id), runOf(prompt_id)];
+    const message = { node, source: node, text: STOPPED + reason.trim() };
+    if (![...messages.values()].some((it) => it.node === node && isStop(it))) messages.set(keyOf(message), message);
   });
-  on("graphChanged", () => {});
+  // A budget is found too small while a sampler runs, but it is on the placement node that the user can mend it.
+  redirectErrors(({ prompt_id, exception_type }) => {
+    const stop = exception_type?.endsWith("PlacementInputError") && [...runOf(prompt_id).messages.values()].find(isStop);
+    return stop && { node_id: stop.node, node_type: "Placement_LoRASafe" };
+  });
 
-  const { queuePrompt } = api;
-  api.queuePrompt = async function (...parameters) {
-    const ours = [...everyNode()].filter(({ node }) => isOurs(node));
-    const origin = { tab: activeTab(), states: new Map(ours.map(({ node, id }) => [id, stateOf(node)])) };
+  wrapQueueing(async (queue, ...parameters) => {
+    const hasOurs = [...everyNode()].some(({ node }) => isOurs(node));
+    const origin = { tab: activeTab(), hasOurs, inputs: hasOurs ? describeInputs() : new Map() };
     try {
-      const answer = await queuePrompt.apply(this, parameters);
+      const answer = await queue(...parameters);
       Object.assign(runOf(answer.prompt_id), origin);
       return answer;
     } catch (error) {
@@ -107,5 +92,5 @@ export function follow(changed) {
     } finally {
       changed();
     }
-  };
+  });
 }

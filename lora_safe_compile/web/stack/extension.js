@@ -1,5 +1,6 @@
 // Gives every LoRAStack_LoRASafe its rows.
 import { app } from "../../../scripts/app.js";
+import { wrapOpeningPrompt } from "../common/internals.js";
 import { after } from "../common/nodes.js";
 import { forgetDescriptions } from "./files.js";
 import { parseName } from "./slot.js";
@@ -27,17 +28,16 @@ app.registerExtension({
   name: "lorasafe.stack",
   setup() {
     // The editor drops an API prompt's value if the node has no widget of that name yet.
-    const { loadApiJson } = app;
-    app.loadApiJson = function (given, ...rest) {
+    wrapOpeningPrompt((open, given, ...rest) => {
       const prompt = { ...given };
       needed = new Map();
       for (const [id, node] of Object.entries(given).filter(([, node]) => node?.class_type === NODE)) {
         const [inputs, count] = withoutWideGaps(node.inputs ?? {});
         prompt[id] = { ...node, inputs };
-        needed.set(id, count);
+        needed.set(id, count).set(id.replaceAll(":", "_"), count); // Newer editors rename a subgraph's nodes so.
       }
-      return loadApiJson.call(this, prompt, ...rest);
-    };
+      return open(prompt, ...rest);
+    });
   },
   nodeCreated(node) {
     if (node.comfyClass !== NODE) return;
@@ -52,6 +52,7 @@ app.registerExtension({
       forgetDescriptions();
       stack.files = definitions[NODE].input.optional.lora_1[0];
       for (const row of stack.rows) row.forgetDescription();
+      for (const slot of stack.slots) slot.defineSockets();
       stack.changed();
     });
   },

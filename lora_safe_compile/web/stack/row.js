@@ -1,14 +1,16 @@
-// What a slot looks like: one line, and under its further controls a panel about its file.
+// What a slot looks like: one line, then its open or wired controls, then a panel about its file. A frame joins them.
 import { app } from "../../../scripts/app.js";
 import { el, iconButton } from "../common/dom.js";
-import { addPanel, undoable } from "../common/nodes.js";
+import { addPanel, show, undoable } from "../common/nodes.js";
+import { addRow, moveRow, removeRow } from "./edits.js";
 import { EMPTY, describe, factsOf, split } from "./files.js";
 import { openPicker } from "./picker.js";
-import { DEFAULTS, FOLDED, tidy } from "./slot.js";
+import { DEFAULTS, FOLDED, KINDS, tidy } from "./slot.js";
 import { StrengthField, formatted } from "./strength.js";
+import { dropTargets } from "./wires.js";
 
 /** As `--ls-row` in style.css. */
-export const ROW_HEIGHT = 36;
+const ROW_HEIGHT = 36;
 const KEPT_LETTERS = 12;
 
 const percent = (part) => tidy(100 * part);
@@ -39,6 +41,7 @@ async function copy(text) {
 export class Row {
   #description = {};
   #described;
+  #drawn;
 
   constructor(slot) {
     const { stack, node, number } = slot;
@@ -57,29 +60,36 @@ export class Row {
     this.facts = el("span.ls-facts");
     this.file = el("button.ls-file", { onclick: () => this.#pick() }, this.name, this.facts);
     this.fold = iconButton("chevron-down", "More controls", edit(() => (slot.open = !slot.open)));
-    const remove = iconButton("times", "Remove", edit(() => stack.remove(index)));
+    // The second click of a double click would hit the row that has moved up.
+    const remove = iconButton("times", "Remove", (event) => event.detail > 1 || removeRow(stack, index));
     this.element = el("div.ls-row", {}, this.grip, this.switch, this.file, this.strength.element, this.fold, remove);
     this.element.dataset.slot = number;
-    this.element.onpointerover = () => this.#takeWires();
+    dropTargets.set(this.element, slot);
     this.panel = el("div.ls-more");
     this.line = addPanel(node, `row_${number}`, this.element, ROW_HEIGHT);
     this.more = addPanel(node, `more_${number}`, this.panel);
   }
 
-  /** Returns text that differs whenever another set of widgets is shown. */
   update(isShown, isSpare) {
-    const { slot, element } = this;
-    const isOpen = isShown && !isSpare && slot.open;
-    const arrangement = slot.arrange(isShown, isSpare);
+    const { slot, element, panel } = this;
+    const lines = slot.arrange(isShown, isSpare);
+    show(slot.node, this.line, isShown);
+    show(slot.node, this.more, lines > 0);
     this.isSpare = isSpare;
-    this.line.setShown(isShown);
-    this.more.setShown(isOpen);
-    element.classList.toggle("ls-docked", slot.isDocked);
+    if (!isShown) return;
     element.classList.toggle("ls-spare", isSpare);
-    if (isShown && isSpare) this.#drawSpare();
-    else if (isShown) this.#draw();
-    if (isOpen) this.#drawPanel();
-    return `${isShown} ${arrangement}`;
+    element.classList.toggle("ls-framed", lines > 0);
+    for (const end of [element, panel]) end.style.setProperty("--ls-lines", lines);
+    if (isSpare) return this.#drawSpare();
+    const file = slot.isWired("lora") ? EMPTY : String(slot.get("lora") || EMPTY);
+    this.#describe(file);
+    // Drawing again would replace a button in the middle of a click, or lose a selection.
+    const state = JSON.stringify([slot.values, KINDS.map(slot.isWired), this.#description]);
+    if (state === this.#drawn) return;
+    this.#drawn = state;
+    this.#draw(file);
+    if (slot.open) this.#drawPanel();
+    else panel.replaceChildren();
   }
 
   forgetDescription() {
@@ -89,10 +99,11 @@ export class Row {
   #drawSpare() {
     const filled = this.stack.listed.filter((slot) => slot.isUsed);
     const on = filled.filter((slot) => slot.isOn).length;
+    this.#drawn = undefined;
     this.element.classList.remove("ls-off");
     this.name.textContent = "+ Add LoRA";
     this.facts.textContent = filled.length > 1 ? `${on} of ${filled.length} on` : "";
-    this.file.title = "";
+    Object.assign(this.file, { title: "", disabled: false });
     this.#drawSwitch(on === filled.length || (on ? "mixed" : false), "Turn all on or off", filled.length < 2);
   }
 
@@ -100,10 +111,8 @@ export class Row {
     Object.assign(this.switch, { ariaChecked: state, ariaLabel: label, title: label, disabled });
   }
 
-  #draw() {
+  #draw(file) {
     const { slot } = this;
-    const file = slot.isWired("lora") ? EMPTY : String(slot.get("lora") || EMPTY);
-    this.#describe(file);
     const [folder, name] = split(file);
     const { problem } = this.#description;
     const facts = problem ?? [factsOf(this.#description), folder].filter(Boolean).join(" · ");
@@ -113,7 +122,7 @@ export class Row {
     const letters = [...title];
     const end = letters.splice(-KEPT_LETTERS).join("");
     this.name.replaceChildren(el("span", {}, letters.join("")), end);
-    this.facts.replaceChildren(...chips, el(problem ? "span.ls-problem" : "span", {}, facts));
+    this.facts.replaceChildren(...chips, el(problem && slot.isOn ? "span.ls-problem" : "span", {}, facts));
     this.file.title = file === EMPTY ? "" : `${file}\n${facts}`;
     this.file.disabled = slot.isWired("lora");
     this.fold.ariaExpanded = slot.open;
@@ -125,7 +134,8 @@ export class Row {
   #drawPanel() {
     const { slot, edit } = this;
     const { problem, made_for, rank, trigger_words: words = [] } = this.#description;
-    const followsWire = slot.isWired("strength") && !slot.isSet("clip_strength");
+    const follows = !slot.isSet("clip_strength");
+    const separate = () => (slot.values = { ...slot.values, clip_strength: Number(slot.get("strength")) });
     const fact = (label, ...value) => value[0] && [el("dt", {}, label), el("dd", {}, ...value)];
     const word = (text) => el("button.ls-word", { title: "Copy", onclick: () => copy(text) }, text);
     const copyAll = words.length > 1 && iconButton("copy", "Copy all trigger words", () => copy(words.join(", ")));
@@ -135,7 +145,7 @@ export class Row {
       el(
         "dl.ls-scrolls",
         {},
-        fact("CLIP", followsWire && "Follows the strength's wire, not the number above, until you set it."),
+        fact("CLIP", follows && "Follows the strength"),
         fact("File", this.#described !== EMPTY && this.#described),
         fact("Problem", problem),
         fact("Made for", made_for),
@@ -145,7 +155,8 @@ export class Row {
       el(
         "div.ls-actions",
         {},
-        action("Reset", "Back to the defaults of these four controls", reset, !FOLDED.some(slot.isSet)),
+        follows && action("Set CLIP strength", "Give the text encoders a strength of their own", separate),
+        action("Reset", "Clear the CLIP strength, the range and the block weights", reset, !FOLDED.some(slot.isSet)),
         action(slot.sockets ? "Fewer sockets" : "All sockets", "To wire the file or the switch", () => {
           slot.sockets = !slot.sockets;
         }),
@@ -175,13 +186,13 @@ export class Row {
       files: stack.files.filter((file) => file !== EMPTY),
       inUse: () => stack.slots.map((each) => each.get("lora")),
       several: isSpare,
-      pick: (file) => this.edit(() => (isSpare ? stack.add(file) : slot.set("lora", file)))(),
+      pick: (file) => (isSpare ? addRow(stack, file) : this.edit(() => slot.set("lora", file))()),
     });
   }
 
   #moveTo(index) {
     const canMove = index !== this.index && index >= 0 && index < this.stack.listed.length;
-    if (canMove) undoable(() => this.stack.move(this.index, index));
+    if (canMove) moveRow(this.stack, this.index, index);
     return canMove;
   }
 
@@ -203,13 +214,5 @@ export class Row {
       element.classList.remove("ls-dragged");
       mark("");
     };
-  }
-
-  /** Nodes 2.0 gives a dropped wire to the socket whose key it finds in the widget under the pointer. */
-  #takeWires() {
-    const strength = this.slot.isDocked && this.element.closest(".lg-node-widget")?.nextElementSibling;
-    const key = strength?.querySelector?.("[data-slot-key]")?.dataset.slotKey;
-    if (key) this.element.dataset.slotKey = key;
-    else delete this.element.dataset.slotKey;
   }
 }

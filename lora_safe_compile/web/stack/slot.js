@@ -1,7 +1,8 @@
 // One slot of the stack. Each control is an ordinary widget with a socket, named as the server's input, so that
 // prompts, wires, subgraphs and the Parameters panel need nothing from us. The row only shows and sets them.
 import { app } from "../../../scripts/app.js";
-import { after, isWired, ownState } from "../common/nodes.js";
+import { adopt, defineSocket, setChoices } from "../common/internals.js";
+import { linkInto, show } from "../common/nodes.js";
 import { EMPTY } from "./files.js";
 
 export const STRENGTH_LIMIT = 100;
@@ -14,7 +15,7 @@ const CONTROLS = {
   lora: ["COMBO", EMPTY, {}, "A file in models/loras."],
   strength: ["FLOAT", 1, STRENGTH, "1 is as trained; 0 skips the file."],
   enabled: ["BOOLEAN", true, {}, "Off: the file is not read, and need not exist."],
-  clip_strength: ["FLOAT", null, STRENGTH, "For the text encoders. It follows the strength until you set it."],
+  clip_strength: ["FLOAT", null, STRENGTH, "The strength for the text encoders."],
   start: ["FLOAT", 0, PART, "The part of sampling, from 0 to 1, at which the LoRA starts to act."],
   end: ["FLOAT", 1, PART, "The part of sampling, from 0 to 1, at which the LoRA stops acting."],
   blocks: ["STRING", "", {}, "Multipliers by block, such as double_blocks.0-7=0.5, single_blocks=0."],
@@ -23,6 +24,9 @@ export const KINDS = Object.keys(CONTROLS);
 export const FOLDED = ["clip_strength", "start", "end", "blocks"];
 export const DEFAULTS = { open: false, sockets: false };
 for (const kind of KINDS) DEFAULTS[kind] = CONTROLS[kind][1];
+
+/** What a control's widget holds while the control is at its default. */
+const resting = (kind) => DEFAULTS[kind] ?? 1;
 
 /** The control and the slot's number in an input's name, or nothing. */
 export function parseName(name) {
@@ -33,40 +37,36 @@ export function parseName(name) {
 /** Steps of 0.01 add up to numbers such as 0.30000000000000004. Digits that someone has typed stay. */
 export const tidy = (value) => (typeof value === "number" ? Number(value.toFixed(10)) : value);
 
-/** Has `changed` run after every write to the widget's value, whoever makes it. Returns a setter that is silent. */
-function watch(widget, changed) {
-  let owner = widget;
-  while (!Object.hasOwn(owner, "value")) owner = Object.getPrototypeOf(owner);
-  let { value, get = () => value, set = (given) => (value = given) } = Object.getOwnPropertyDescriptor(owner, "value");
-  Object.defineProperty(widget, "value", {
-    configurable: true,
-    get,
-    set(given) {
-      set.call(widget, tidy(given));
-      changed();
-    },
-  });
-  return (given) => set.call(widget, given);
-}
-
 export class Slot {
   widgets = {};
   /** Whether the row shows its further controls, and whether also the sockets of its file and its switch. */
   open = false;
   sockets = false;
   #hasClipStrength = false;
-  #write = {};
-  #nodeOptions = {};
+  #indices = {};
+  #offered = [];
 
-  constructor(stack, number) {
+  /** `existing` are the node's widgets, among which the server has declared some of this slot's. */
+  constructor(stack, number, existing) {
     Object.assign(this, { stack, number, node: stack.node });
-    for (const kind of KINDS) this.#adopt(kind, this.#declared(kind) ?? this.#create(kind));
+    for (const kind of KINDS) {
+      const declared = existing.find((widget) => widget.name === this.name(kind));
+      this.#adopt(kind, declared ?? this.#create(kind));
+    }
+    this.defineSockets();
   }
 
   name = (kind) => `${kind}_${this.number}`;
-  input = (kind) => this.node.inputs.find((input) => input.name === this.name(kind));
-  isWired = (kind) => isWired(this.node, this.name(kind));
+  link = (kind) => linkInto(this.node, this.index(kind));
+  isWired = (kind) => Boolean(this.link(kind));
   isSet = (kind) => this.get(kind) !== DEFAULTS[kind] || this.isWired(kind);
+
+  /** The position of a control's socket among the node's inputs. */
+  index(kind) {
+    const name = this.name(kind);
+    if (this.node.inputs[this.#indices[kind]]?.name !== name) this.#indices[kind] = this.node.findInputSlot(name);
+    return this.#indices[kind];
+  }
 
   get isUsed() {
     return this.get("lora") !== EMPTY || KINDS.some(this.isWired);
@@ -78,7 +78,8 @@ export class Slot {
   }
 
   get(kind) {
-    return kind === "clip_strength" && !this.#hasClipStrength ? null : this.widgets[kind].value;
+    const { value } = this.widgets[kind];
+    return kind === "clip_strength" && !this.#hasClipStrength && value === resting(kind) ? null : value;
   }
 
   /** As if the user had set the widget, which also clears the editor's error on it. */
@@ -93,69 +94,74 @@ export class Slot {
 
   set values(given) {
     const values = { ...DEFAULTS, ...given };
-    for (const kind of KINDS) this.#write[kind](values[kind] ?? DEFAULTS[kind] ?? this.get("strength"));
+    for (const kind of KINDS) this.widgets[kind].value = values[kind] ?? resting(kind);
     this.#hasClipStrength = values.clip_strength != null;
     [this.open, this.sockets] = [values.open, values.sockets];
   }
 
-  setFiles(files) {
-    this.widgets.lora.options.values = this.#nodeOptions.lora.values = files;
+  /** Takes away the editor's complaint about this slot's file. */
+  clearError() {
+    const { lora } = this.widgets;
+    this.node.onWidgetChanged?.(lora.name, lora.value, lora.value, lora);
   }
 
-  /** Shows or hides the widgets. Returns text that differs whenever the outcome does. */
+  /** Shows each control where it belongs, and returns how many are on the node, under the row. */
   arrange(isShown, isSpare) {
-    const isOpen = isShown && !isSpare && this.open;
-    // The strength's socket lies on the row, unless the file's widget has come between the two.
-    this.isDocked = isShown && !(isOpen && this.sockets) && !this.isWired("lora");
-    return KINDS.map((kind) => {
-      const widget = this.widgets[kind];
-      const isAsked = isOpen && (this.sockets || FOLDED.includes(kind));
-      const onNode = kind === "strength" ? isShown : isAsked || this.isWired(kind);
-      const isMain = kind === "lora" || (!isSpare && (!FOLDED.includes(kind) || this.isSet(kind)));
-      widget.hidden = !onNode || (kind === "strength" && this.isDocked);
-      this.#nodeOptions[kind].hidden = !onNode;
-      widget.options.hideInPanel = !(isShown && (isMain || onNode));
-      return [widget.hidden, onNode, widget.options.hideInPanel, this.isWired(kind)];
-    }).join();
+    const isRow = isShown && !isSpare;
+    const isAsked = (kind) =>
+      kind === "clip_strength" ? this.isSet(kind) : this.sockets || (kind !== "lora" && kind !== "enabled");
+    let count = 0;
+    for (const kind of KINDS) {
+      const onNode = isRow && (this.isWired(kind) || (this.open && isAsked(kind)));
+      const inPanel = isRow ? onNode || !FOLDED.includes(kind) || this.isSet(kind) : isShown && kind === "lora";
+      show(this.node, this.widgets[kind], onNode, inPanel);
+      count += onNode;
+    }
+    this.#offerFiles();
+    return count;
   }
 
-  #declared(kind) {
-    return this.node.widgets.find((widget) => widget.name === this.name(kind));
+  defineSockets() {
+    for (const [kind, [type, , { min, max, precision }]] of Object.entries(CONTROLS)) {
+      const step = precision && 1 / 10 ** precision;
+      const definition = [type === "COMBO" ? this.stack.files : type, { default: resting(kind), min, max, step }];
+      defineSocket(this.node.inputs[this.index(kind)], definition);
+    }
+  }
+
+  /** The editor asks for any file that is not among a widget's choices. A row that is off needs none. */
+  #offerFiles() {
+    const [{ files }, file] = [this.stack, this.get("lora")];
+    const isSkipped = !this.isOn || (this.get("strength") === 0 && !this.get("clip_strength") && !this.isWired("strength"));
+    const excused = isSkipped && !files.includes(file) ? file : undefined;
+    if (this.#offered[0] === files && this.#offered[1] === excused) return;
+    this.#offered = [files, excused];
+    setChoices(this.widgets.lora, excused ? [...files, excused] : files);
+    if (excused) this.clearError();
   }
 
   #create(kind) {
-    const [type, value, options] = CONTROLS[kind];
-    const [name, { stack }] = [this.name(kind), this];
+    const [type, , options] = CONTROLS[kind];
+    const [name, { node, stack }] = [this.name(kind), this];
     const own = type === "COMBO" ? { values: stack.files } : { ...options };
-    const widget = this.node.addCustomWidget({ type: WIDGET_TYPES[type], name, value: value ?? 1, options: own, y: 0 });
-    Object.assign(widget._state ?? {}, { value: value ?? 1, options: own }); // As ownState, if the node is in a graph.
-    ownState(widget);
-    // Primitive nodes ask a socket for its input's definition, which it keeps under a symbol of the editor's.
-    const [definition] = Object.getOwnPropertySymbols(stack.firstSocket.widget);
-    const { min, max, step2: step } = options;
-    const define = () => [type === "COMBO" ? stack.files : type, { default: value ?? 1, min, max, step }];
-    this.node.addInput(name, type, { shape: stack.firstSocket.shape, widget: { name, [definition]: define } });
+    const widget = node.addCustomWidget({ type: WIDGET_TYPES[type], name, value: resting(kind), options: own, y: 0 });
+    node.addInput(name, type, { shape: node.inputs[node.findInputSlot("lora_1")].shape, widget: { name } });
     return widget;
   }
 
   #adopt(kind, widget) {
     this.widgets[kind] = widget;
+    adopt(widget, resting(kind));
+    show(this.node, widget, false);
     widget.tooltip = CONTROLS[kind][3];
-    widget.callback = () => {}; // The editor's own would round an API prompt's 0.125 to 0.13.
-    // Nodes 2.0 goes by the options that the widget was made with, and the Parameters panel by those that it has.
-    this.#nodeOptions[kind] = widget.options;
-    widget.options = { ...widget.options };
-    if (kind !== "lora" && kind !== "strength") {
-      Object.defineProperty(widget.options, "serialize", { get: () => this.isSet(kind) });
-    }
-    if (kind === "clip_strength") {
-      // The editor ignores a value that the widget has already. Here it means to stop following the strength.
-      after(widget, "setValue", () => this.#hasClipStrength || (widget.value = widget.value));
-    }
-    this.#write[kind] = watch(widget, () => {
+    // This replaces the editor's own callback, which would round an API prompt's 0.125 to 0.13.
+    widget.callback = () => {
+      widget.value = tidy(widget.value);
       if (kind === "clip_strength") this.#hasClipStrength = true;
-      if (!this.#hasClipStrength) this.#write.clip_strength(this.get("strength"));
       this.stack.changed();
-    });
+    };
+    if (kind !== "lora" && kind !== "strength") {
+      widget.serializeValue = () => (this.isSet(kind) ? widget.value : undefined);
+    }
   }
 }

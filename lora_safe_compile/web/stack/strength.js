@@ -21,6 +21,7 @@ export class StrengthField {
     const [down, up] = [iconButton("angle-left", "Weaker", step(-1)), iconButton("angle-right", "Stronger", step(1))];
     Object.assign(this, { slot, input, element: el("div.ls-strength", {}, down, input, up) });
 
+    let before;
     // Each key counts at once, since Ctrl+Enter queues a prompt without leaving the field.
     input.oninput = () => {
       const typed = Number(input.value.replace(",", ".").trim() || NaN);
@@ -28,9 +29,14 @@ export class StrengthField {
       this.isTyping = true;
       if (Number.isFinite(typed)) set(typed);
     };
+    input.onfocus = () => (before = slot.get("strength"));
     input.onblur = () => undoable(() => this.#settle());
     input.onkeydown = (event) => {
       const sign = { ArrowUp: 1, ArrowDown: -1 }[event.key];
+      if (event.key === "Escape") {
+        event.stopPropagation(); // The editor would leave the subgraph.
+        slot.set("strength", before);
+      }
       if (event.key === "Enter" || event.key === "Escape") input.blur();
       if (!sign) return;
       event.preventDefault();

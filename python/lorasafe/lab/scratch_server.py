@@ -141,7 +141,7 @@ def bypassed(graph: Graph, node: str) -> Graph:
 
 
 @contextlib.contextmanager
-def serving(root: Path, base: Path, gpu: bool = False) -> Iterator[Server]:
+def serving(root: Path, base: Path, gpu: bool = False, front_end: Path | None = None) -> Iterator[Server]:
     """Runs the ComfyUI at `root`, which gets no file of ours: even its database goes into `base`."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -149,6 +149,7 @@ def serving(root: Path, base: Path, gpu: bool = False) -> Iterator[Server]:
     command = [sys.executable, "-X", "utf8", "-c", LAUNCHER, str(Path(__file__).parents[2]), str(root)]
     command += [*boot.host_flags(base, gpu), "--disable-api-nodes", f"--database-url=sqlite:///{base / 'comfyui.db'}"]
     command += ["--listen", "127.0.0.1", "--port", str(server.port)]
+    command += ["--front-end-root", str(front_end)] if front_end else []
     with (
         (base / "server.log").open("wb") as log,
         subprocess.Popen(command, cwd=base, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as process,

@@ -3,17 +3,23 @@
 import contextlib
 import itertools
 import os
+import re
 import shutil
 
 import torch
 from lorasafe.lab.seeded import Checkpoint, Spec, lora
 
 COMPILE, STACK = "TorchCompileModel_LoRASafe", "LoRAStack_LoRASafe"
+PLACEMENT, FLOAT = "Placement_LoRASafe", "PrimitiveFloat"
+FILE = re.compile(r"lora_\d+")
 HTML_NAME = "<img src=x onerror=window.injected=1> & [[a|b]] _c_ *d*.safetensors"
 if os.name == "nt":  # Windows allows none of <>|* in a file's name.
     HTML_NAME = "&lt;img src=x onerror=window.injected=1&gt; & [[a]] _c_.safetensors"
 HTML_MODEL, HTML_WORD = "<b>bold<script>window.injected=1</script>", "<img src=y onerror=window.injected=1>"
 STYLE = "styles/water_colour.safetensors"
+EMPTY = {"version": 0.4, "last_node_id": 0, "last_link_id": 0, "nodes": [], "links": []}
+CONTROLS = ("lora", "strength", "enabled", "clip_strength", "start", "end", "blocks")
+PATIENCE_MS = int(os.environ.get("EDITOR_PATIENCE", 120_000))
 TABS = itertools.count(1)
 FLAGS = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 SETTINGS = {
@@ -31,8 +37,18 @@ window.widgetOf = (type, name) => nodeOf(type).widgets.find((widget) => widget.n
 window.frames2 = () => new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)));
 window.keepSeed = (widget) => widget.name === "control_after_generate" && (widget.value = "fixed");
 window.noteChanges = () => app.extensionManager.workflow.activeWorkflow.changeTracker.captureCanvasState();
+window.everyNode = (graph = app.rootGraph) =>
+    graph.nodes.flatMap((node) => [node, ...(node.subgraph ? everyNode(node.subgraph) : [])]);
+window.shownOn = (node) => node.getLayoutWidgets().filter((it) => !it.element && it.type !== "button");
 window.ended = 0;
 """
+NODES2_BOXES = """Object.fromEntries([...document.querySelectorAll(".lg-node")].map((node) => {
+    const { left, top, right, bottom } = node.getBoundingClientRect();
+    return [node.dataset.nodeId, [left, top, right, bottom]];
+}))"""
+CANVAS_BOXES = """Object.fromEntries(app.canvas.graph.nodes.map(({ id, pos: [x, y], size: [width, height] }) =>
+    [id, [[x, y - LiteGraph.NODE_TITLE_HEIGHT], [x + width, y + height]].flatMap((it) => app.canvasPosToClientPos(it))]
+))"""
 
 
 def add_odd_files(folder):
@@ -67,6 +83,17 @@ def files(count):
     return {f"lora_{number}": f"klein_{(number - 1) % 10 + 1}.safetensors" for number in range(1, count + 1)}
 
 
+def slots_of(inputs):
+    """Each slot that has a file, as the controls that a prompt gives it."""
+    numbers = sorted(int(name[5:]) for name, value in inputs.items() if FILE.fullmatch(name) and value != "None")
+    return [{kind: inputs[f"{kind}_{n}"] for kind in CONTROLS if f"{kind}_{n}" in inputs} for n in numbers]
+
+
+def floats(*values):
+    """Float nodes with the ids 20, 21 and so on."""
+    return {str(key): {"class_type": FLOAT, "inputs": {"value": value}} for key, value in enumerate(values, 20)}
+
+
 def chromium():
     return shutil.which("chromium") or shutil.which("chromium-browser")
 
@@ -79,7 +106,7 @@ def editing(url, size=(1280, 800), scale=1):
         browser = driver.chromium.launch(executable_path=chromium(), args=FLAGS)
         viewport = {"width": size[0], "height": size[1]}
         page = browser.new_page(base_url=url, viewport=viewport, device_scale_factor=scale, reduced_motion="reduce")
-        page.set_default_timeout(30_000)
+        page.set_default_timeout(PATIENCE_MS)
         page.request.post("/api/settings", data=SETTINGS)
         page.add_init_script(HELPERS)
         editor = Editor(page)
@@ -102,7 +129,7 @@ class Editor:
             self.errors.append(text)
 
     def load(self):
-        self.page.goto("/", timeout=120_000)
+        self.page.goto("/", timeout=3 * PATIENCE_MS)
         # The editor opens its default workflow last, which would replace ours.
         self.until("window.app?.extensionManager?.workflow?.activeWorkflow && !app.extensionManager.spinner")
         self.js("for (const end of ['success', 'error']) app.api.addEventListener(`execution_${end}`, () => ended++)")
@@ -116,10 +143,18 @@ class Editor:
     def setting(self, name, value):
         self.js("([name, value]) => app.extensionManager.setting.set(name, value)", [name, value])
 
+    def theme(self, name):
+        """Switches to "light" or "dark", with the command that the menu has."""
+        is_light = "parseInt(getComputedStyle(document.body).color.match(/[\\d.]+/)) < 128"
+        if self.js(is_light) != (name == "light"):
+            self.command("Comfy.ToggleTheme")
+            self.until(f"{is_light} === {str(name == 'light').lower()}")
+            self.settle()
+
     def use(self, renderer):
         self.is_vue = renderer == "nodes2"
         if self.js("Boolean(LiteGraph.vueNodesMode)") != self.is_vue:
-            self.open({"version": 0.4, "last_node_id": 0, "last_link_id": 0, "nodes": [], "links": []})
+            self.open(EMPTY)
             self.setting("Comfy.VueNodes.Enabled", self.is_vue)
 
     def open(self, saved, name=None):
@@ -132,6 +167,15 @@ class Editor:
         self.js("app.graph.nodes.flatMap((node) => node.widgets ?? []).forEach(keepSeed); noteChanges()")
         self.settle()
 
+    def close_other_tabs(self):
+        """Each open tab makes the page slower."""
+        self.js(
+            """async () => {
+                const tabs = app.extensionManager.workflow;
+                for (const tab of [...tabs.openWorkflows]) if (!tabs.isActive(tab)) await tabs.closeWorkflow(tab);
+            }"""
+        )
+
     def saved(self):
         return self.js("JSON.parse(JSON.stringify(app.rootGraph.serialize()))")
 
@@ -140,6 +184,14 @@ class Editor:
 
     def inputs(self, class_type=STACK):
         return next(node["inputs"] for node in self.prompt().values() if node["class_type"] == class_type)
+
+    def slots(self):
+        """What the run would use for each slot. A wire from a Float counts as its number."""
+        prompt = self.prompt()
+        inputs = next(node["inputs"] for node in prompt.values() if node["class_type"] == STACK)
+        return slots_of(
+            {name: prompt[it[0]]["inputs"].get("value") if isinstance(it, list) else it for name, it in inputs.items()}
+        )
 
     def set(self, class_type, **values):
         self.js(
@@ -150,16 +202,53 @@ class Editor:
 
     def look_at(self, class_type, scale=1, left=420):
         """Puts the node in the clear, with every other one out of its way."""
+        self.js("(type) => { nodeOf(type).pos = [-2000, -2000]; noteChanges(); }", class_type)
+        self.go_to(class_type, scale, left)
+
+    def go_to(self, class_type, scale=1, left=420):
+        """Shows the node, in whichever subgraph it is, and changes nothing in the workflow."""
         self.js(
-            """([type, scale, left]) => {
-                const node = nodeOf(type);
-                node.pos = [-2000, -2000];
-                noteChanges();
+            """async ([type, scale, left]) => {
+                const node = everyNode().find((node) => node.type === type);
+                if (app.canvas.graph !== node.graph) await frames2(app.canvas.setGraph(node.graph)).then(frames2);
                 app.canvas.ds.scale = scale;
-                app.canvas.ds.offset = [left / scale + 2000, 130 / scale + 2000];
+                app.canvas.ds.offset = [left / scale - node.pos[0], 150 / scale - node.pos[1]];
             }""",
             [class_type, scale, left],
         )
+        self.settle()
+
+    def shown(self, class_type):
+        """The names of the editor's own widgets that the node shows, from the top."""
+        self.settle()
+        if not self.is_vue:
+            return self.js("(type) => shownOn(nodeOf(type)).map((it) => it.name)", class_type)
+        names = self.js("(type) => nodeOf(type).widgets.filter((it) => !it.element).map((it) => it.name)", class_type)
+        return [line for line in self.body(class_type).inner_text().splitlines() if line in names]
+
+    def body(self, class_type):
+        """A node's element in Nodes 2.0."""
+        return self.page.locator(f".lg-node[data-node-id='{self.js('(type) => nodeOf(type).id', class_type)}']")
+
+    def boxes(self):
+        """By id: each node's left, top, right and bottom on the screen."""
+        self.settle()
+        return self.js(NODES2_BOXES if self.is_vue else CANVAS_BOXES)
+
+    def box(self, class_type):
+        return self.boxes()[self.js("(type) => String(nodeOf(type).id)", class_type)]
+
+    def socket(self, name, class_type=STACK):
+        """Where the editor ends a wire to this input, on the screen."""
+        position = "(([type, name]) => nodeOf(type).getSlotPosition(nodeOf(type).findInputSlot(name), true))"
+        return self.js(f"(it) => app.canvasPosToClientPos({position}(it))", [class_type, name])
+
+    def move_row(self, number, to):
+        self.drag(centre(self.row(number).locator(".ls-grip")), centre(self.row(to)))
+
+    def undo(self, command="Comfy.Undo"):
+        self.js("(name) => app.extensionManager.command.execute(name)", command)
+        self.until("!app.extensionManager.workflow.activeWorkflow.changeTracker._restoringState")
         self.settle()
 
     def row(self, number):

@@ -1,16 +1,65 @@
+"""Each test runs on several versions of the front end, and those that take `editor` in both of its renderers.
+
+By default a test runs once on the pinned version and once on the newest, in a different renderer on each, and a
+quarter of them run on the oldest too. `--whole` runs every test everywhere, and `--front-end` on one version.
+"""
+
+import zlib
+
 import pytest
 from lorasafe import hosts
 from tools import require, require_module
 
+from . import front_ends
+
+RENDERERS = ("canvas", "nodes2")
+
+
+def pytest_generate_tests(metafunc):
+    if "front_end" not in metafunc.fixturenames:
+        return
+    renderers = RENDERERS if "editor" in metafunc.fixturenames else RENDERERS[:1]
+    named, draw = metafunc.config.getoption("--front-end"), zlib.crc32(metafunc.function.__name__.encode())
+    versions = [named] if named else [front_ends.NEWEST, front_ends.PINNED, front_ends.OLDEST]
+    if named or metafunc.config.getoption("--whole"):
+        cases = [(version, renderer) for version in versions for renderer in renderers]
+    else:
+        sampled = versions if draw % 4 == 0 else versions[:2]
+        cases = [(version, renderers[(draw // 4 + turn) % len(renderers)]) for turn, version in enumerate(sampled)]
+    metafunc.parametrize(("front_end", "renderer"), cases, indirect=["front_end"], scope="package")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """One version's tests run together, so that its server and its page are started once."""
+    places = [index for index, item in enumerate(items) if "front_end" in getattr(item, "fixturenames", ())]
+    ours = [items[index] for index in places]
+    ours.sort(key=lambda item: (item.callspec.params["front_end"], item.callspec.params["renderer"]))
+    for index, item in zip(places, ours, strict=True):
+        items[index] = item
+
 
 @pytest.fixture(scope="package")
-def window(server, host):
+def front_end(request, host):
     require_module("playwright")
     from . import browser
 
     require(browser.chromium(), "chromium is not on the PATH")
     if hosts.installed() not in (None, host):
-        pytest.skip("both hosts serve the same front end, and these tests run on the installed one")
+        pytest.skip("the editor's tests run on the installed ComfyUI, which serves every front end")
+    return request.param
+
+
+@pytest.fixture(scope="package")
+def server(front_end, serve):
+    with serve(front_ends.root(front_end)) as running:
+        yield running
+
+
+@pytest.fixture(scope="package")
+def window(server):
+    from . import browser
+
     browser.add_odd_files(server.base / "models/loras")
     with browser.editing(server.url) as opened:
         yield opened
@@ -20,16 +69,17 @@ def _using(window, renderer):
     window.use(renderer)
     window.errors.clear()
     yield window
+    window.close_other_tabs()
     assert not window.errors
 
 
 @pytest.fixture
-def canvas(window):
+def canvas(window, renderer):
     """The editor with its default renderer. None of our scripts may throw."""
-    yield from _using(window, "canvas")
+    yield from _using(window, renderer)
 
 
-@pytest.fixture(params=["canvas", "nodes2"])
-def editor(window, request):
+@pytest.fixture
+def editor(window, renderer):
     """The editor with each of its renderers."""
-    yield from _using(window, request.param)
+    yield from _using(window, renderer)

@@ -1,10 +1,10 @@
 """Reports: on the right node, for every run, and never passed off as current when they are not."""
 
 import itertools
+import re
 
-from .browser import COMPILE, STACK, files, graph
+from .browser import COMPILE, PLACEMENT, STACK, files, graph
 
-PLACEMENT = "Placement_LoRASafe"
 RAN = "leaves fused"
 SEEDS = itertools.count(1000)
 
@@ -12,6 +12,13 @@ SEEDS = itertools.count(1000)
 def uncached(**slots):
     prompt = graph(**files(1), **slots)
     prompt["7"]["inputs"]["seed"] = next(SEEDS)
+    return prompt
+
+
+def placed(budgets, **slots):
+    prompt = uncached(**slots)
+    prompt["9"] = {"class_type": PLACEMENT, "inputs": {"model": ["5", 0], "budgets": budgets}}
+    prompt["7"]["inputs"]["model"] = ["9", 0]
     return prompt
 
 
@@ -112,10 +119,7 @@ def test_two_samplers_both_report(editor):
 
 
 def test_a_placement_is_a_picture_and_a_word_for_a_budget_gets_examples(editor):
-    prompt = uncached()
-    prompt["9"] = {"class_type": PLACEMENT, "inputs": {"model": ["5", 0], "budgets": "cpu=64MiB"}}
-    prompt["7"]["inputs"]["model"] = ["9", 0]
-    editor.open(prompt)
+    editor.open(placed("cpu=64MiB"))
     editor.look_at(PLACEMENT)
     editor.run()
     report = editor.report(PLACEMENT)
@@ -130,6 +134,102 @@ def test_a_placement_is_a_picture_and_a_word_for_a_budget_gets_examples(editor):
     editor.run()
     refusal = editor.report(PLACEMENT)
     assert '"plenty" is not a size' in refusal and "GiB" in refusal and "%" in refusal and "auto" in refusal
+
+
+def test_a_report_ages_with_all_that_feeds_its_sampler_but_the_seed(editor):
+    def until_old(is_old):
+        reports = "everyNode().flatMap((node) => node.widgets?.find((it) => it.name === 'report') ?? []).slice(-2)"
+        editor.until(
+            f"{reports}.every((it) => it.element.textContent.includes('have changed') === {str(is_old).lower()})"
+        )
+
+    def set_outside(class_type, name, value):
+        editor.js(
+            """([type, name, value]) => {
+                app.rootGraph.nodes.find((it) => it.type === type).widgets.find((it) => it.name === name).value = value;
+                noteChanges();
+            }""",
+            [class_type, name, value],
+        )
+
+    editor.open(placed("cpu=64MiB"))
+    editor.look_at(PLACEMENT)
+    editor.run()
+    editor.until_reported(PLACEMENT, "Everything fits")
+    for name, other, usual in (("width", 2048, 64), ("batch_size", 4, 1)):
+        set_outside("EmptyFlux2LatentImage", name, other)
+        until_old(True)
+        set_outside("KSampler", "seed", next(SEEDS))
+        set_outside("SaveLatent", "filename_prefix", name)
+        set_outside("EmptyFlux2LatentImage", name, usual)
+        until_old(False)
+    if editor.is_vue:
+        editor.body(PLACEMENT).locator("input").first.press_sequentially("1")
+        editor.until_reported(PLACEMENT, "Old report: inputs have changed")
+        editor.page.keyboard.press("Backspace")
+        until_old(False)
+
+    editor.select(COMPILE, PLACEMENT)
+    editor.command("Comfy.Graph.ConvertToSubgraph")
+    editor.run()
+    editor.go_to(PLACEMENT)
+    editor.until_reported(PLACEMENT, "Everything fits")
+    for class_type, name, other, usual in (("EmptyFlux2LatentImage", "height", 96, 48), (STACK, "strength_1", 0.5, 1)):
+        until_old(False)
+        set_outside(class_type, name, other)
+        until_old(True)
+        set_outside(class_type, name, usual)
+
+
+def test_a_budget_that_is_too_small_marks_the_placement_node_and_one_too_large_gets_a_note(editor):
+    editor.open(placed("cpu=1MiB"))
+    editor.look_at(PLACEMENT)
+    editor.run()
+    editor.until_reported(PLACEMENT, "The run stopped")
+    refusal = editor.report(PLACEMENT)
+    least = re.search(r"a budget of 1MiB, and the least that would work is (\d+ MiB)", refusal)[1]
+    assert not re.search("`|_LoRASafe|GiB", refusal) and refusal.count("stopped") == 1
+    assert editor.js("app.lastExecutionError.node_id") == "9" and "stopped" not in editor.report(COMPILE)
+    if editor.is_vue:
+        editor.body(PLACEMENT).get_by_role("button", name="Error").wait_for()
+    editor.set(PLACEMENT, budgets=least)
+    editor.run()
+    editor.until_reported(PLACEMENT, "activations")
+    editor.set(PLACEMENT, budgets="2000GiB")
+    editor.run()
+    editor.until_reported(PLACEMENT, "the budget of 2000GiB is more than the")
+
+
+CONTRAST = """(text) => {
+    const pen = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
+    const paint = (colour) => {
+        pen.fillStyle = colour;
+        pen.fillRect(0, 0, 1, 1);
+        const linear = (it) => (it <= 0.04045 ? it / 12.92 : ((it + 0.055) / 1.055) ** 2.4);
+        const [red, green, blue] = [...pen.getImageData(0, 0, 1, 1).data].map((it) => linear(it / 255));
+        return 0.2126 * red + 0.7152 * green + 0.0722 * blue + 0.05;
+    };
+    const layers = [];
+    for (let it = text; it; it = it.parentElement) layers.unshift(getComputedStyle(it).backgroundColor);
+    const [behind, letters] = [...layers, getComputedStyle(text).color].map(paint).slice(-2);
+    return Math.max(behind / letters, letters / behind);
+}"""
+"""The contrast ratio of an element's text, as WCAG 2 defines it."""
+
+
+def test_errors_and_warnings_are_readable_in_both_themes(editor):
+    editor.open(placed("cpu=1MiB", lora_2="flux1_1.safetensors", on_mismatch="warn", start_1=0.1))
+    editor.run()
+    editor.set(STACK, lora_3="absent.safetensors")
+    editor.js(f"nodeOf('{PLACEMENT}').pos = [-1500, -2000]")
+    editor.look_at(STACK, left=200)
+    try:
+        for theme in ("light", "dark"):
+            editor.theme(theme)
+            for kind in ("warning", "stopped", "problem", "chip"):
+                assert editor.page.locator(f".ls-{kind}:visible").first.evaluate(CONTRAST) >= 4.5, (theme, kind)
+    finally:
+        editor.theme("dark")
 
 
 def test_quantising_shows_progress_and_both_sizes(canvas):

@@ -10,7 +10,7 @@ from lorasafe.lab.scratch_server import bypassed
 from lorasafe.lab.seeded import relative_error
 from safetensors.torch import load_file
 
-from .browser import COMPILE, STACK, graph
+from .browser import COMPILE, EMPTY, FILE, STACK, graph
 
 RELEASED = Path(__file__).with_name("released")
 FIRST = ["backend", "mode", "fullgraph", "dynamic"]
@@ -36,7 +36,7 @@ OTHERS = {
     "Placement_LoRASafe": ["budgets", "text_encoders"],
     "QuantisedModelLoader_LoRASafe": ["unet_name", "weights"],
     "QuantisedCLIPLoader_LoRASafe": ["clip_name1", "type", "weights", "clip_name2"],
-    STACK: ["on_mismatch", *(f"{kind}_{number}" for number in range(1, 12) for kind in ("lora", "strength"))],
+    STACK: ["on_mismatch", *(f"{kind}_{number}" for number in range(1, 14) for kind in ("lora", "strength"))],
 }
 
 
@@ -49,6 +49,8 @@ def values_in(saved):
         values = node["widgets_values"]
         names = LAYOUTS[len(values)] if node["type"] == COMPILE else OTHERS[node["type"]][: len(values)]
         found[str(node["id"])] = dict(zip(names, values, strict=True))
+        for number, controls in node["properties"].get("slot_controls", {}).items():
+            found[str(node["id"])] |= {f"{kind}_{number}": value for kind, value in controls.items()}
     return found
 
 
@@ -69,7 +71,7 @@ def stock(prompt, values):
         if node["class_type"] == STACK:
             model = node["inputs"]["model"]
             for name, file in values.get(key, {}).items():
-                if name.startswith("lora_") and file != "None":
+                if FILE.fullmatch(name) and file != "None":
                     inputs = {"model": model, "lora_name": file, "strength_model": values[key][f"strength_{name[5:]}"]}
                     prompt = prompt | {name: {"class_type": "LoraLoaderModelOnly", "inputs": inputs}}
                     model = [name, 0]
@@ -92,10 +94,34 @@ def test_a_released_file_has_each_value_in_its_place_and_gives_the_latent_of_sto
             assert isinstance(inputs[name], list) or inputs[name] == (DEFAULTS | MAIN).get(
                 name, "None" if "lora" in name else 1
             )
+    if "slot_controls" in path.name:  # Stock loaders have no ranges or block weights.
+        return
     ours = latent(server, prompt)
     assert relative_error(ours, latent(server, stock(prompt, values))) < TOLERANCE
     if STACK in path.read_text(encoding="utf-8"):
         assert relative_error(ours, latent(server, stock(prompt, {}))) > EFFECT
+
+
+def test_a_released_file_keeps_each_wire_on_its_input(editor):
+    """The stack has gained an input since, which comes before these sockets."""
+    saved = json.loads((RELEASED / "slot_controls.editor.json").read_text(encoding="utf-8"))
+    (stack,) = (node for node in saved["nodes"] if node["type"] == STACK)
+    names = [socket["name"] for socket in stack["inputs"]]
+    wired = {"strength_2": 0.125, "clip_strength_1": 0.25, "start_1": 0.375, "strength_9": 0.5, "end_9": 0.625}
+    for key, (name, value) in enumerate(wired.items(), 100):
+        stack["inputs"][names.index(name)]["link"] = key
+        saved["links"].append([key, key, 0, stack["id"], names.index(name), "FLOAT"])
+        saved["nodes"].append(
+            {"id": key, "type": "PrimitiveFloat", "pos": [0, 0], "size": [200, 60], "flags": {}, "order": 0, "mode": 0}
+            | {"properties": {}, "outputs": [{"name": "FLOAT", "type": "FLOAT", "links": [key]}]}
+            | {"widgets_values": [value]}
+        )
+    editor.open(saved | {"last_node_id": 200, "last_link_id": 200})
+    prompt = editor.prompt()
+    links = {name: it[0] for name, it in prompt[str(stack["id"])]["inputs"].items() if isinstance(it, list)}
+    assert {name: prompt[key]["inputs"]["value"] for name, key in links.items() if name != "model"} == wired
+    editor.look_at(STACK, scale=0.7)
+    assert set(editor.shown(STACK)) == {"on_mismatch", "lora_mode", *wired}
 
 
 @pytest.mark.parametrize("count", [5, 6, 8, 10])
@@ -108,7 +134,7 @@ def test_old_layouts(canvas, count):
         | {"properties": {}, "widgets_values": list(case.values())}
         for number, case in enumerate(cases, 1)
     ]
-    canvas.open({"version": 0.4, "last_node_id": len(nodes), "last_link_id": 0, "nodes": nodes, "links": []})
+    canvas.open(EMPTY | {"last_node_id": len(nodes), "nodes": nodes})
     expected = [DEFAULTS | MAIN | case for case in cases]
     assert [node["inputs"] for node in canvas.prompt().values()] == expected
     assert canvas.js("app.graph.nodes.every((node) => node.showAdvanced)")
@@ -116,31 +142,24 @@ def test_old_layouts(canvas, count):
     assert [node["inputs"] for node in canvas.prompt().values()] == expected
 
 
-def test_the_compile_node_leads_with_three_inputs_and_saves_in_the_released_order(editor):
-    def from_the_top():
-        editor.settle()
+def test_the_compile_node_shows_three_inputs_and_saves_in_the_released_order(editor):
+    def click_the_fold(verb):
         if editor.is_vue:
-            rows = editor.page.locator("[data-node-id='5'] .lg-node-widget")
-            places = rows.evaluate_all("(all) => all.map((row) => [row.offsetTop, row.innerText.split('\\n')[0]])")
+            editor.body(COMPILE).get_by_text(f"{verb} advanced inputs").click()
         else:
-            places = editor.js(
-                """(type) => nodeOf(type).widgets.filter((it) => nodeOf(type).isWidgetVisible(it))
-                    .filter((it) => it.type !== "button").map((it) => [it.y, it.name])""",
-                COMPILE,
+            button = (
+                f"(({{ pos: [x, y] }}) => [x + 99, y + widgetOf('{COMPILE}', 'advanced').y + 9])(nodeOf('{COMPILE}'))"
             )
-        return [name for _, name in sorted(places)]
+            editor.page.mouse.click(*editor.js(f"app.canvasPosToClientPos({button})"))
 
     editor.open(graph())
     editor.look_at(COMPILE)
-    assert from_the_top() == list(MAIN)
-    if editor.is_vue:
-        editor.page.locator("[data-node-id='5']").get_by_text("Show advanced inputs").click()
-    else:
-        button = (
-            f"[nodeOf('{COMPILE}').pos[0] + 99, nodeOf('{COMPILE}').pos[1] + widgetOf('{COMPILE}', 'advanced').y + 9]"
-        )
-        editor.page.mouse.click(*editor.js(f"app.canvasPosToClientPos({button})"))
-    assert from_the_top() == [*MAIN, *FIRST, *DEFAULTS]
+    folded = editor.box(COMPILE)
+    assert editor.shown(COMPILE) == list(MAIN) and folded[3] - folded[1] < 220
+    click_the_fold("Show")
+    assert editor.shown(COMPILE) == LAYOUTS[13]
+    click_the_fold("Hide")
+    assert editor.shown(COMPILE) == list(MAIN) and editor.box(COMPILE)[3] == pytest.approx(folded[3], abs=2)
     assert list(editor.inputs(COMPILE)) == [*LAYOUTS[13], "model"]
     (saved,) = (node["widgets_values"] for node in editor.saved()["nodes"] if node["type"] == COMPILE)
     assert saved == ["inductor", "default", False, False, *DEFAULTS.values(), *MAIN.values()]

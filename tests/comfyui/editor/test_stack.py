@@ -1,18 +1,13 @@
 """The stack's rows, with the mouse and the keyboard."""
 
+import itertools
 import random
 
 import pytest
 
-from .browser import HTML_MODEL, HTML_NAME, HTML_WORD, STACK, STYLE, centre, files, graph
+from .browser import CONTROLS, HTML_MODEL, HTML_NAME, HTML_WORD, STACK, STYLE, centre, files, graph, slots_of
 
-CONTROLS = ("lora", "strength", "enabled", "clip_strength", "start", "end", "blocks")
-
-
-def slots_of(inputs):
-    """Each slot that has a file, as the controls that a prompt gives it."""
-    numbers = sorted(int(name[5:]) for name, value in inputs.items() if name.startswith("lora_") and value != "None")
-    return [{kind: inputs[f"{kind}_{n}"] for kind in CONTROLS if f"{kind}_{n}" in inputs} for n in numbers]
+SETTINGS = ["on_mismatch", "lora_mode"]
 
 
 def numbered(slots):
@@ -50,82 +45,77 @@ def test_add_search_set_switch_and_remove(editor):
     assert editor.rows() == [["klein_2", "1.00", True], ["klein_3", "0.75", True]]
 
 
+def test_escape_keeps_the_old_strength_and_a_double_click_removes_one_row(editor):
+    editor.open(graph(**files(3), strength_1=0.8))
+    editor.look_at(STACK)
+    editor.row(1).get_by_label("Strength").click()
+    editor.page.keyboard.type("0.3")
+    assert editor.inputs()["strength_1"] == 0.3
+    editor.page.keyboard.press("Escape")
+    assert editor.inputs()["strength_1"] == 0.8
+    editor.row(2).get_by_label("Remove").dblclick()
+    assert editor.rows() == [["klein_1", "0.80", True], ["klein_3", "1.00", True]]
+
+
+def test_closed_rows_follow_each_other_with_no_widget_or_gap_between(editor):
+    editor.open(graph(**files(3)))
+    editor.look_at(STACK)
+    assert editor.shown(STACK) == SETTINGS and editor.row(4).locator(".ls-name").inner_text() == "+ Add LoRA"
+    boxes = [editor.row(number).bounding_box() for number in range(1, 5)]
+    assert all(0 < below["y"] - above["y"] - above["height"] <= 8 for above, below in itertools.pairwise(boxes))
+    assert 0 < editor.box(STACK)[3] - boxes[-1]["y"] - boxes[-1]["height"] < 45
+
+
 def test_further_controls_open_from_the_row_and_show_in_it(editor):
     editor.open(graph(**files(1), strength_1=0.8))
     editor.look_at(STACK)
-    shown = f"nodeOf('{STACK}').widgets.filter((it) => !it.hidden && !it.element).map((it) => [it.name, it.value])"
-    assert editor.js(shown) == [["on_mismatch", "error"], ["lora_mode", "auto"]]
     editor.row(1).get_by_label("More controls").click()
-    assert editor.js(shown)[1:] == [["clip_strength_1", 0.8], ["start_1", 0], ["end_1", 1], ["blocks_1", ""]]
+    assert editor.shown(STACK) == [*SETTINGS, "strength_1", "start_1", "end_1", "blocks_1"]
+    slot = {"lora": "klein_1.safetensors", "strength": 0.8}
+    assert editor.slots() == [slot]
+    editor.page.get_by_role("button", name="Set CLIP strength").click()
+    assert "clip_strength_1" in editor.shown(STACK) and editor.slots() == [slot | {"clip_strength": 0.8}]
     if editor.is_vue:
         editor.page.locator(".lg-node-widget", has_text="blocks_1").locator("input").fill("single_blocks=0")
     else:
         editor.set(STACK, blocks_1="single_blocks=0")
-    editor.set(STACK, clip_strength_1=0.5, start_1=0.07, strength_1=0.9)
-    assert editor.row(1).locator(".ls-chip").all_text_contents() == ["CLIP 0.50", "7–100%", "blocks"]
-    slot = {"lora": "klein_1.safetensors", "strength": 0.9}
-    assert slots_of(editor.inputs()) == [slot | {"clip_strength": 0.5, "start": 0.07, "blocks": "single_blocks=0"}]
+    editor.set(STACK, clip_strength_1=1, start_1=0.07, strength_1=0.9)
+    assert editor.row(1).locator(".ls-chip").all_text_contents() == ["CLIP 1.00", "7–100%", "blocks"]
+    slot["strength"] = 0.9
+    assert editor.slots() == [slot | {"clip_strength": 1, "start": 0.07, "blocks": "single_blocks=0"}]
     editor.page.get_by_role("button", name="Reset", exact=True).click()
-    assert slots_of(editor.inputs()) == [slot] and editor.row(1).locator(".ls-chip").count() == 0
+    assert editor.slots() == [slot] and editor.row(1).locator(".ls-chip").count() == 0
 
 
-def test_the_clip_strength_says_when_it_follows_a_wire_and_takes_what_is_typed(editor):
-    wire = {"9": {"class_type": "PrimitiveFloat", "inputs": {"value": 0.25}}}
-    editor.open(graph(**files(1), strength_1=["9", 0]) | wire)
-    editor.look_at(STACK)
-    editor.row(1).get_by_label("More controls").click()
-    note = editor.page.get_by_text("Follows the strength's wire")
-    note.wait_for()
-    assert "clip_strength_1" not in editor.inputs()
-    if editor.is_vue:
-        box = editor.page.locator(".lg-node-widget", has_text="clip_strength_1").locator("input")
-        box.fill("0.5")
-        box.press("Enter")
-    else:
-        editor.set(STACK, clip_strength_1=1)  # The number that it shows already.
-    note.wait_for(state="detached")
-    assert editor.inputs()["clip_strength_1"] == (0.5 if editor.is_vue else 1)
-
-
-def test_a_wire_lands_on_a_late_slot_and_moves_with_its_row(editor):
-    editor.open(graph(**files(10)) | {"9": {"class_type": "PrimitiveFloat", "inputs": {"value": 0.25}}})
-    editor.look_at(STACK, left=520)
-    editor.js("nodeOf('PrimitiveFloat').pos = [-2400, -1900]")
-    editor.settle()
-    output = editor.js("app.canvasPosToClientPos(nodeOf('PrimitiveFloat').getOutputPos(0))")
-
-    def socket(name):
-        position = f"nodeOf('{STACK}').getInputPos(nodeOf('{STACK}').findInputSlot('{name}'))"
-        return editor.js(f"app.canvasPosToClientPos({position})")
-
-    def wired():
-        return [name for name, value in editor.inputs().items() if value == ["9", 0]]
-
-    assert abs(socket("strength_9")[1] - centre(editor.row(9))[1]) < 3
-    editor.drag(output, socket("strength_9"))
-    editor.drag(output, centre(editor.row(10)))
-    assert wired() == ["strength_9", "strength_10"]
-    editor.drag(centre(editor.row(9).locator(".ls-grip")), centre(editor.row(2)))
-    assert wired() == ["strength_2", "strength_10"] and editor.rows()[1] == ["klein_9", "wired", True]
-    editor.row(2).get_by_label("Remove").click()
-    assert wired() == ["strength_9"]
-    editor.open(editor.js("app.graphToPrompt().then((prompt) => JSON.parse(JSON.stringify(prompt.workflow)))"))
-    assert wired() == ["strength_9"] and editor.inputs()["lora_9"] == "klein_10.safetensors"
-
-
-def test_the_parameters_panel_grows_a_slot(editor):
+def test_the_parameters_panel_has_each_rows_file_and_controls_and_grows_a_slot(editor):
     page = editor.page
-    editor.open(graph(**files(7)))
+    editor.open(graph(**files(7), start_2=0.25))
     editor.select(STACK)
     editor.js("document.querySelector('[aria-label=\"Toggle properties panel\"]').click()")
     try:
+        items = page.locator(".widget-item")
+        items.first.wait_for()
+        rows = [[f"lora_{n}", f"strength_{n}", f"enabled_{n}", *["start_2"] * (n == 2)] for n in range(1, 8)]
+        assert [text.split()[0] for text in items.all_inner_texts()] == [*SETTINGS, *itertools.chain(*rows), "lora_8"]
         for number in (8, 9):
-            page.locator(".widget-item").get_by_role("combobox", name=f"lora_{number}").click()
+            items.get_by_role("combobox", name=f"lora_{number}").click()
             page.get_by_role("option", name=f"klein_{number}").click()
-        page.locator(".widget-item").get_by_role("combobox", name="lora_10").wait_for()
-        assert [slot["lora"] for slot in slots_of(editor.inputs())] == list(files(9).values())
+        items.get_by_role("combobox", name="lora_10").wait_for()
+        assert [slot["lora"] for slot in editor.slots()] == list(files(9).values())
     finally:
         editor.setting("Comfy.RightSidePanel.IsOpen", False)
+
+
+def test_lora_mode_is_saved_and_a_file_without_it_opens_on_auto(canvas):
+    canvas.open(graph(**files(9), lora_mode="merge"))
+    saved = canvas.saved()
+    canvas.open(saved)
+    assert canvas.inputs()["lora_mode"] == "merge" and len(canvas.slots()) == 9
+    (stack,) = (node for node in saved["nodes"] if node["type"] == STACK)
+    assert stack["widgets_values"][:3] == ["error", "klein_1.safetensors", 1]
+    del stack["properties"]["lora_mode"]
+    canvas.open(saved)
+    assert canvas.inputs()["lora_mode"] == "auto" and len(canvas.slots()) == 9
 
 
 def twenty():
@@ -155,7 +145,7 @@ def test_twenty_slots_survive_everything_and_run_as_shown(editor, server):
 
     editor.look_at(STACK, scale=0.65)
     check(slots)
-    editor.drag(centre(editor.row(19).locator(".ls-grip")), centre(editor.row(3)))
+    editor.move_row(19, 3)
     moved = [*slots[:2], slots[18], *slots[2:18], slots[19]]
     check(moved)
     for keys, expected in (("Control+z", slots), ("Control+y", moved)):
@@ -216,6 +206,21 @@ def test_a_missing_file_is_one_error_on_its_slot(editor):
     editor.row(9).get_by_role("switch").click()
     editor.run()
     editor.until_reported(STACK, "9 LoRAs loaded")
+
+
+def test_the_editor_does_not_ask_for_the_file_of_a_row_that_is_off(editor):
+    """It marks the node and holds up the run for a file that it misses when a workflow opens."""
+    editor.open(graph(**files(2) | {"lora_2": "absent.safetensors"}))
+    editor.open(editor.saved())
+    editor.until(f"nodeOf('{STACK}').has_errors")
+    editor.look_at(STACK)
+    editor.row(2).get_by_role("switch").click()
+    editor.until(f"!nodeOf('{STACK}').has_errors")
+    editor.open(editor.saved())
+    editor.run()
+    editor.until_reported(STACK, "1 LoRA loaded")
+    assert not editor.js(f"nodeOf('{STACK}').has_errors") and editor.inputs()["lora_2"] == "absent.safetensors"
+    assert editor.page.get_by_text("Resolve these issues").count() == 0
 
 
 @pytest.mark.parametrize("numbers", [(3, 12), (7, 200, 30000)])

@@ -4,11 +4,21 @@ import itertools
 import json
 
 import pytest
+from lorasafe.lab.comfyui import zoo
 from lorasafe.lab.scratch_server import workflow
 from PIL import Image
+from test_family_workflows import CASES, prepared
 
-from .browser import COMPILE, STACK
-from .make_templates import FOLDER, ROOM, TEMPLATES, TITLE, model_files, official_links
+from .browser import COMPILE, EMPTY, STACK
+from .make_templates import FOLDER, TEMPLATES, model_files, official_links
+
+SCALE = 0.45
+CONTENT_BOTTOMS = """Object.fromEntries(app.graph.nodes.filter((it) => it.type.endsWith("_LoRASafe")).map((node) => {
+    const lines = document.querySelectorAll(`.lg-node[data-node-id="${node.id}"] .lg-node-widget`);
+    const last = node.getLayoutWidgets().at(-1);
+    const onCanvas = app.canvasPosToClientPos([0, node.pos[1] + last.y + last.computedHeight])[1];
+    return [node.id, lines.length ? lines[lines.length - 1].getBoundingClientRect().bottom : onCanvas];
+}))"""
 
 
 def saved(name):
@@ -25,28 +35,79 @@ def test_every_api_prompt_has_a_template_with_a_thumbnail_and_the_official_links
             assert node["properties"].get("models", []) == [links[file] for file in model_files(node)]
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
-def test_a_template_is_its_api_prompt_and_no_nodes_overlap(canvas, name, pytestconfig):
-    if name not in ("klein_9b_small_gpu", "wan2_2_video", "ltx2_video") and not pytestconfig.getoption("--whole"):
-        pytest.skip("it runs with --whole")
-    expected = workflow(name)
-    if not canvas.js(
-        "(all) => all.every((it) => it.class_type in LiteGraph.registered_node_types)", [*expected.values()]
-    ):
+def opened(editor, name):
+    """Opens a template, with all of it on the screen."""
+    kinds = [node["class_type"] for node in workflow(name).values()]
+    if not editor.js("(kinds) => kinds.every((kind) => kind in LiteGraph.registered_node_types)", kinds):
         pytest.skip("this ComfyUI lacks the family's nodes")
     template = saved(name)
     for node in template["nodes"]:
         node["properties"].pop("models", None)  # The editor would ask their host for the size of a missing file.
-    canvas.open(template)
-    prompt = canvas.prompt()
+    editor.open(template)
+    editor.js(f"Object.assign(app.canvas.ds, {{ scale: {SCALE}, offset: [200, 270] }})")
+
+
+def run_small(editor, prompt):
+    """Runs the open template with the sizes of `prompt`, and with a LoRA on each stack."""
+    editor.js(
+        """(prompt) => app.graph.nodes.forEach((node) => node.widgets?.forEach((widget) => {
+            const value = prompt[node.id]?.inputs[widget.name];
+            if (value !== undefined) widget.setValue(value, { node, canvas: app.canvas });
+        }))""",
+        prompt,
+    )
+    editor.run()
+    editor.until_reported(COMPILE, "a step")
+
+
+def small(server, name):
+    """A template's prompt at a small size, with seeded models under its files' names."""
+    prompt, family = workflow(name), next((key for key, case in CASES.items() if case.example == name), None)
+    for inputs in (node["inputs"] for node in prompt.values() if node["class_type"] == STACK):
+        if inputs["lora_1"] == "None":
+            inputs["lora_1"] = f"{family or name.split('_')[0] + '_1'}.safetensors"
+    if family is None:
+        for inputs in (node["inputs"] for node in prompt.values()):
+            inputs |= {side: 64 for side in ("width", "height") if side in inputs}
+        return prompt
+    case = CASES[family]
+    model = zoo.FAMILIES[family].resized(**case.config)
+    if not model.runs_here(case.weights):
+        pytest.skip("this ComfyUI lacks the family or the format")
+    return prepared(server, prompt, model, case.weights)
+
+
+def assert_tidy(editor):
+    """No node covers another or leaves its group, and ours end where their content does."""
+    boxes = editor.boxes()
+    groups = editor.js(
+        """app.graph.groups.map(({ pos: [x, y], size: [width, height] }) =>
+            [[x, y], [x + width, y + height]].flatMap((it) => app.canvasPosToClientPos(it)))"""
+    )
+    assert len(boxes) == editor.js("app.graph.nodes.length")
+    for (key, one), (other_key, other) in itertools.combinations(boxes.items(), 2):
+        assert one[2] <= other[0] or other[2] <= one[0] or one[3] <= other[1] or other[3] <= one[1], (key, other_key)
+    for key, (left, top, right, bottom) in boxes.items():
+        assert any(it[0] <= left and it[1] <= top and right <= it[2] and bottom <= it[3] for it in groups), key
+    for key, bottom in editor.js(CONTENT_BOTTOMS).items():
+        assert -2 < (boxes[key][3] - bottom) / SCALE < 75, key  # Nodes 2.0 has a badge and a footer.
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_template_is_its_api_prompt_and_is_tidy_before_and_after_a_run(editor, server, name, pytestconfig):
+    if name not in ("klein_9b_small_gpu", "wan2_2_video") and not pytestconfig.getoption("--whole"):
+        pytest.skip("it runs with --whole")
+    expected, to_run = workflow(name), small(server, name)
+    editor.command("Comfy.RefreshNodeDefinitions")
+    opened(editor, name)
+    prompt = editor.prompt()
     assert prompt.keys() == expected.keys()
     for key, node in prompt.items():
         assert node["class_type"] == expected[key]["class_type"]
         assert {name: node["inputs"][name] for name in expected[key]["inputs"]} == expected[key]["inputs"]
-    nodes = canvas.js("app.graph.nodes.map((node) => [node.type, ...node.pos, ...node.size])")
-    boxes = [(x, y - TITLE, x + width, y + height + ROOM.get(kind, 0)) for kind, x, y, width, height in nodes]
-    for one, other in itertools.combinations(boxes, 2):
-        assert one[2] <= other[0] or other[2] <= one[0] or one[3] <= other[1] or other[3] <= one[1]
+    assert_tidy(editor)
+    run_small(editor, to_run)
+    assert_tidy(editor)
 
 
 def test_the_template_browser_shows_a_thumbnail_and_opens_an_example_whose_help_fits(canvas):
@@ -72,8 +133,8 @@ def test_plain_words_find_our_nodes(canvas):
     page = canvas.page
     if "search_aliases" not in page.request.get(f"/api/object_info/{STACK}").text():
         pytest.skip("this ComfyUI does not pass on search aliases")
-    canvas.open({"version": 0.4, "last_node_id": 0, "last_link_id": 0, "nodes": [], "links": []})
-    page.mouse.dblclick(600, 400)
+    canvas.open(EMPTY)
+    canvas.command("Workspace.SearchBox.Toggle")
     dialog = page.get_by_role("dialog")
     try:
         wanted = {"speed": "Compile Model", "fast": "Compile Model", "lora loader": "LoRA Stack", "vram": "Placement"}
