@@ -171,7 +171,7 @@ def test_a_long_sequence_holds_nothing_as_wide_as_the_mlp(kind):
     """Beyond the block's input: q, k, v and attention's result, and what one chunk takes."""
     program, tokens = kind.describe(kind.published, chunked=True), 100_000
     main = next(iter(program.activations))
-    width = max(it["width"] for it in program.as_json()["operations"] if it["operation"] == "host")
+    width = max(it.heads * it.head for it in program.attentions.values())
 
     def peak(tokens):
         lengths = dict.fromkeys(program.streams, 512) | {main: tokens}

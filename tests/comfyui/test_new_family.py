@@ -11,6 +11,7 @@ from comfy.weight_adapter import LoRAAdapter
 from cuda_emulator import emulated
 from helpers import EFFECT, TOLERANCE, compiled
 from lorasafe.comfyui import families
+from lorasafe.comfyui.fused.attention import AttentionStyle
 from lorasafe.comfyui.fused.family import BlockType, Example, Family
 from lorasafe.engine import devices
 from lorasafe.engine.executor import Executor
@@ -43,13 +44,13 @@ class Sizes(NamedTuple):
 class Described(BlockType):
     host_class = f"{__name__}.Block"
     arguments = ("x", "vec", "pe", "attn_mask", "transformer_options")
-    host_functions = ("optimized_attention",)
+    attention = AttentionStyle("optimized_attention", ("heads",))
 
     def program(self, p, sizes, variant):
         x = p.tokens("x", sizes.width)
         h = p.modulate(p.rms_norm(x, "norm"), p.modulation("scale", x))
         q, k, v = (p.linear(h, name, sizes.width, "qkv") for name in "qkv")
-        attn = p.host("attention", p.group_rms_norm(q, "q_norm", HEAD), k, v)
+        attn = p.attend(p.group_rms_norm(q, "q_norm", HEAD), k, v, HEAD)
         gated = p.gated("sigmoid", p.linear(h, "gate", sizes.width, "strict"), attn)
         p.returns(p.add(x, p.linear(gated, "out", sizes.width, "strict")))
 
@@ -60,12 +61,7 @@ class Described(BlockType):
         return call.given["x"], None
 
     def run(self, call):
-        def attention(q, k, v):
-            return call.host.optimized_attention(q, k, v, q.shape[2] // HEAD, transformer_options=call.options)
-
-        return call.compute(
-            {"x": call.given["x"], "scale": call.given["vec"][:, None]}, {"attention": attention}, None
-        )[0]
+        return call.compute({"x": call.given["x"], "scale": call.given["vec"][:, None]})[0]
 
     def narrow(self, sizes):
         return Sizes(2 * HEAD)

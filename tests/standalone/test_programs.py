@@ -241,8 +241,8 @@ def test_flux_blocks_fuse_into_one_region_for_each_leaf():
     qkv, out = "norm > leaf > heads", "plain > leaf > residual"
     mlp = ["norm > leaf > store", "swiglu > leaf > residual"]
     double, single = (planned(kind.describe(kind.published)).schedule for kind in (flux.DOUBLE, flux.SINGLE))
-    assert double.outline() == [qkv, qkv, "call attention", out, *mlp, out, *mlp]
-    assert single.outline() == [qkv, "call attention", "swiglu > leaf > residual"]
+    assert double.outline() == [qkv, qkv, "attend", out, *mlp, out, *mlp]
+    assert single.outline() == [qkv, "attend", "swiglu > leaf > residual"]
 
 
 def test_a_chunked_block_holds_only_q_k_v_and_attention_for_every_token():
@@ -288,6 +288,39 @@ def test_a_malformed_program_is_refused(index, change, problem):
     operations = program.as_json()["operations"]
     changed = operations[index] | change
     operations[index] = {key: value for key, value in changed.items() if value is not None or key not in change}
+    with pytest.raises(ValueError, match=problem):
+        planned(program)
+
+
+def attending():
+    p = Program("tests")
+    x, text = p.tokens("x", 256), p.tokens("text", 128)
+    p.returns(p.attend(p.attend(x, x, x, 64, mask="mask"), text, text, 64))
+    return p
+
+
+def test_a_program_states_the_form_of_each_attention():
+    assert planned(attending()).schedule.outline() == ["attend", "attend"]
+    assert [it["attention"] for it in attending().as_json()["operations"][2:]] == [
+        {"name": "attention", "heads": 4, "key_heads": 4, "masked": True, "kind": "self"},
+        {"name": "attention 2", "heads": 4, "key_heads": 2, "masked": False, "kind": "cross"},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        ({"heads": 0}, "heads do not fit"),
+        ({"heads": 3}, "heads do not fit"),
+        ({"key_heads": 4}, "heads do not fit"),
+        ({"key_heads": 2**63}, "heads do not fit"),
+        ({"kind": "self"}, "kind does not fit"),
+        ({"name": "attention"}, "name is taken"),
+    ],
+)
+def test_an_attention_that_does_not_fit_its_operands_is_refused(change, problem):
+    program = attending()
+    program.as_json()["operations"][-1]["attention"] |= change
     with pytest.raises(ValueError, match=problem):
         planned(program)
 

@@ -77,7 +77,7 @@ class Executor:
         """Runs a block's program, and returns its results. Raises `UnboundError` if the inputs do not fit it.
 
         `like` has the device and dtype of the activations. `sites` has a `NativeSite` for each of the program's native
-        leaves, and `None` for the others. `call(is_module, name, arguments)` runs a submodule or a host function.
+        leaves, and `None` for the others. `call(is_module, name, arguments)` runs a submodule, attention or a function.
         """
         self.before_launch()
         launch = torch.get_num_threads(), self.stream(), autotune

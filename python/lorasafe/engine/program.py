@@ -34,6 +34,21 @@ class LeafFacts(NamedTuple):
     outputs: int
 
 
+class Attend(NamedTuple):
+    """What running one `attend` takes beside q, k and v. `Program.attend` describes the fields."""
+
+    path: str
+    heads: int
+    key_heads: int
+    head: int
+    mask: str | None
+    rope: str | None
+    patched: bool
+    exact: bool
+    prompt: str
+    """Where the queries' stream joins the prompt's to another, the input that holds the prompt. Otherwise empty."""
+
+
 class Program:
     """Each method adds an operation and returns its result. A `path` names a submodule of the block."""
 
@@ -53,6 +68,7 @@ class Program:
         """The submodules that the host's block would not use either, whatever they are."""
         self.head_leaves: set[str] = set()
         """The leaves whose first outputs are normalised head by head."""
+        self.attentions: dict[str, Attend] = {}
         self._host_module, self._eps_of = host_module, eps_of or (lambda _: 1e-6)
         self._parts: list[list[int]] = []
         self._operations: list[dict[str, Any]] = []
@@ -149,6 +165,10 @@ class Program:
         """`x · (1 + scale) + shift`."""
         return self._like(x, "modulate", scale=scale.number, shift=shift and shift.number)
 
+    def modulated(self, x: Value, name: str) -> Value:
+        """`modulate`, with the inputs `name.scale` and `name.shift`."""
+        return self.modulate(x, self.modulation(f"{name}.scale", x), self.modulation(f"{name}.shift", x))
+
     def linear(self, x: Value, path: str, outputs: int, role: Role, only: range | None = None) -> Value:
         """The leaf at `path`, with its LoRAs. With `only`, just those of its outputs are computed."""
         if all(leaf.path != path for leaf in self.leaves):
@@ -193,6 +213,10 @@ class Program:
         """`x + y`, where `x` is the residual stream."""
         return self._like(x, "add", y=y.number)
 
+    def add_gated(self, x: Value, y: Value, name: str) -> Value:
+        """`x + y · gate`, with the input `name.gate`."""
+        return self.add(x, self.gate(y, self.modulation(f"{name}.gate", x)))
+
     def clamp_fp16(self, x: Value) -> Value:
         return self._like(x, "clamp")
 
@@ -208,6 +232,33 @@ class Program:
     def module(self, path: str, x: Value, result: Value) -> Value:
         """`result`, which is what the submodule at `path` makes of `x`. If its inside is altered, it is called."""
         return self._add("module", x.stream, result.width, {"path": path, "x": x.number, "result": result.number})
+
+    def attend(
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        head: int,
+        path: str = "",
+        *,
+        mask: str | None = None,
+        rope: str | None = None,
+        patched: bool = False,
+        exact: bool = False,
+    ) -> Value:
+        """Attention with heads of `head` values, as the submodule at `path` calls it. k and v may have fewer heads.
+
+        It is self-attention if k is on the stream of q, and otherwise cross-attention. `mask` and `rope` name the
+        block's arguments that hold a mask, and a rotation that the program has left out. `patched` calls the patches
+        of `attn1`. `exact` forbids a lossy kernel.
+        """
+        name, heads, key_heads = path or "attention", q.width // head, k.width // head
+        name += f" {len(self.attentions) + 1}" * (name in self.attentions)
+        prompt = next((self.streams[part] for part in self._parts[q.stream.number]), "")
+        self.attentions[name] = Attend(path, heads, key_heads, head, mask, rope, patched, exact, prompt)
+        kind = "self" if k.stream == q.stream else "cross"
+        form = {"name": name, "heads": heads, "key_heads": key_heads, "masked": mask is not None, "kind": kind}
+        return self._add("attend", q.stream, q.width, {"q": q.number, "k": k.number, "v": v.number, "attention": form})
 
     def host(self, name: str, *arguments: Value) -> Value:
         """What the family's function `name` makes of whole sequences. It has the shape of the first argument."""

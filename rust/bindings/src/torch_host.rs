@@ -229,7 +229,6 @@ impl<'py> Host for Torch<'py> {
     fn call(&mut self, callee: &Callee, arguments: Vec<Slice<Object<'py>>>) -> Result<(Object<'py>, View), Failure> {
         self.workspace = None;
         let arguments = arguments.into_iter().map(sliced).collect::<PyResult<Vec<_>>>()?;
-        let (Callee::Module(name) | Callee::Function(name)) = callee;
-        Ok(self.held(self.call.call1((matches!(callee, Callee::Module(_)), name, arguments))?)?)
+        Ok(self.held(self.call.call1((matches!(callee, Callee::Module(_)), callee.name(), arguments))?)?)
     }
 }

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lorasafe.comfyui.fused.family import Blocks, BlockType, Example, Family, UnknownError, outputs_of, submodule
+from lorasafe.comfyui.fused.attention import AttentionStyle, asked
+from lorasafe.comfyui.fused.family import Blocks, BlockType, Example, Family
 from lorasafe.comfyui.fused.footprint import Footprint
+from lorasafe.comfyui.fused.modules import UnknownError, outputs_of, require_head, submodule
 from lorasafe.engine.program import Program, Value
 
 if TYPE_CHECKING:
@@ -41,14 +43,6 @@ class Variant(NamedTuple):
     spans: bool = False
 
 
-def _modulated(p: Program, x: Value, norm: str, mod: str) -> Value:
-    return p.modulate(p.layer_norm(x, norm), p.modulation(f"{mod}.scale", x), p.modulation(f"{mod}.shift", x))
-
-
-def _residual(p: Program, x: Value, y: Value, mod: str) -> Value:
-    return p.add(x, p.gate(y, p.modulation(f"{mod}.gate", x)))
-
-
 def _normed(p: Program, q: Value, k: Value, norm: str, pe: Value | None) -> tuple[Value, Value]:
     p.replaces("QKNorm", norm)
     q = p.rope(p.group_rms_norm(q, f"{norm}.query_norm", HEAD), pe, HEAD)
@@ -67,7 +61,7 @@ def _activated(p: Program, x: Value, path: str, sizes: Sizes) -> Value:
 class _Block(BlockType):
     options = ("img_slice", "chunk_tokens", "chunked_attention_override")
     patch_kinds = ("attn1_patch", "attn1_output_patch", "post_input")
-    host_functions = ("attention",)
+    attention = AttentionStyle("attention", by_name=("pe", "mask"))
     rope_functions = (
         "comfy.ldm.flux.layers.attention",
         "comfy.ldm.flux.math.apply_rope",
@@ -80,8 +74,7 @@ class _Block(BlockType):
         return sizes._replace(hidden=2 * HEAD, mlp=2 * HEAD)
 
     def _sizes(self, block: Any, mlp: int, swiglu: bool) -> Sizes:
-        if (head := block.hidden_size // block.num_heads) != HEAD:
-            raise UnknownError(f"head size {head}")
+        require_head(block.hidden_size // block.num_heads, HEAD)
         for form in ("flipped_img_txt", "yak_mlp"):
             if getattr(block, form, False):
                 raise UnknownError(f"{form} blocks")
@@ -94,31 +87,9 @@ class _Block(BlockType):
         )
         return Variant(rope, before, after, call.given["attn_mask"] is not None, dims is not None)
 
-    def _attention(
-        self, call: BlockCall, inputs: dict[str, Tensor], img_slice: list[int] | None
-    ) -> Callable[..., Tensor]:
-        """Adds the rotation to `inputs`, if the program takes it, and returns the host's attention with its patches."""
-        variant, pe, options = call.variant, call.given["pe"], call.options
-        if variant.rope:
-            inputs["pe"], pe = pe.reshape(len(pe), -1, 2 * HEAD), None
-        extra_options = options.copy() if variant.attn1_patch or variant.attn1_output_patch else {}
-        if img_slice:
-            extra_options["img_slice"] = img_slice
-
-        def attention(*qkv: Tensor) -> Tensor:
-            q, k, v = (x.view(*x.shape[:2], -1, HEAD).transpose(1, 2) for x in qkv)
-            rotation, mask = pe, call.given["attn_mask"]
-            if variant.attn1_patch:
-                if img_slice:  # A double block's patches get contiguous tensors from the host.
-                    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
-                q, k, v, rotation, mask = call.through_attn1_patches(q, k, v, rotation, mask, extra_options)
-            preferred = call.preferred_attention()
-            attn = call.host.attention(q, k, v, pe=rotation, mask=mask, transformer_options=options, **preferred)
-            for patch in call.patches("attn1_output_patch"):
-                attn = patch(attn, extra_options)
-            return attn
-
-        return attention
+    def _table(self, call: BlockCall) -> dict[str, Tensor]:
+        pe = call.given["pe"]
+        return {"pe": pe.reshape(len(pe), -1, 2 * HEAD)} if call.variant.rope else {}
 
     def build(self, draw: Draw, sizes: Sizes) -> Any:
         cls = getattr(draw.host, self.host_class.rpartition(".")[2])
@@ -162,19 +133,20 @@ class DoubleBlock(_Block):
 
         def project(x: Value, name: str) -> tuple[Value, ...]:
             p.replaces("SelfAttention", f"{name}_attn")
-            qkv = p.linear(_modulated(p, x, f"{name}_norm1", f"{name}1"), f"{name}_attn.qkv", 3 * hidden, "qkv")
-            q, k, v = p.split(qkv, hidden, hidden, hidden)
+            h = p.modulated(p.layer_norm(x, f"{name}_norm1"), f"{name}1")
+            q, k, v = p.split(p.linear(h, f"{name}_attn.qkv", 3 * hidden, "qkv"), hidden, hidden, hidden)
             return *_normed(p, q, k, f"{name}_attn.norm", pe and p.part(pe, x.stream)), v
 
         def finish(x: Value, name: str) -> Value:
-            x = _residual(p, x, p.linear(p.part(attn, x.stream), f"{name}_attn.proj", hidden, "strict"), f"{name}1")
-            mlp, h = f"{name}_mlp", _modulated(p, x, f"{name}_norm2", f"{name}2")
+            x = p.add_gated(x, p.linear(p.part(attn, x.stream), f"{name}_attn.proj", hidden, "strict"), f"{name}1")
+            mlp, h = f"{name}_mlp", p.modulated(p.layer_norm(x, f"{name}_norm2"), f"{name}2")
             p.replaces("nn.Sequential", mlp)
             y = _activated(p, p.linear(h, f"{mlp}.0", sizes.mlp_in, "mlp"), f"{mlp}.1", sizes)
-            return _residual(p, x, p.module(mlp, h, p.linear(y, f"{mlp}.2", hidden, "mlp")), f"{name}2")
+            return p.add_gated(x, p.module(mlp, h, p.linear(y, f"{mlp}.2", hidden, "mlp")), f"{name}2")
 
         pairs = zip(project(img, "img"), project(txt, "txt"), strict=True)
-        attn = p.host("attention", *(p.join(both, of_txt, of_img) for of_img, of_txt in pairs))
+        q, k, v = (p.join(both, of_txt, of_img) for of_img, of_txt in pairs)
+        attn = p.attend(q, k, v, HEAD, **asked(variant, "attn_mask", "pe"))
         p.returns(finish(img, "img"), p.clamp_fp16(finish(txt, "txt")))
 
     def sizes(self, block: Any) -> Sizes:
@@ -195,12 +167,11 @@ class DoubleBlock(_Block):
         given = call.given
         img, txt, vec = given["img"], given["txt"], given["vec"]
         of_img, of_txt = (call.module("img_mod", vec), call.module("txt_mod", vec)) if call.block.modulation else vec
-        inputs = {"img": img, "txt": txt}
+        inputs = {"img": img, "txt": txt, **self._table(call)}
         for name, mod in zip(("img1", "img2", "txt1", "txt2"), (*of_img, *of_txt), strict=True):
             inputs[f"{name}.shift"], inputs[f"{name}.scale"], inputs[f"{name}.gate"] = mod.shift, mod.scale, mod.gate
-        attention = self._attention(call, inputs, [txt.shape[1], txt.shape[1] + img.shape[1]])
         spans = {"img": _spans(given["modulation_dims_img"], img), "txt": _spans(given["modulation_dims_txt"], txt)}
-        img, txt = call.compute(inputs, {"attention": attention}, spans)
+        img, txt = call.compute(inputs, spans)
         return img, txt
 
     def example(self, draw: Draw, sizes: Sizes, variant: Variant) -> Example:
@@ -225,16 +196,16 @@ class SingleBlock(_Block):
         pe = p.table("pe", x.stream, 2 * HEAD) if variant.rope else None
 
         def linear1(only: range | None = None) -> Value:
-            return p.linear(_modulated(p, x, "pre_norm", "mod"), "linear1", outputs, "strict", only)
+            return p.linear(p.modulated(p.layer_norm(x, "pre_norm"), "mod"), "linear1", outputs, "strict", only)
 
         if p.chunked:  # Only q, k and v are held for every token. The MLP's outputs are made after attention.
             q, k, v = p.split(linear1(range(3 * hidden)), hidden, hidden, hidden)
         else:
             q, k, v, mlp = p.split(linear1(), hidden, hidden, hidden, sizes.mlp_in)
-        attn = p.host("attention", *_normed(p, q, k, "norm", pe), v)
+        attn = p.attend(*_normed(p, q, k, "norm", pe), v, HEAD, **asked(variant, "attn_mask", "pe"))
         mlp = linear1(range(3 * hidden, outputs)) if p.chunked else mlp
         y = p.linear(p.beside(attn, _activated(p, mlp, "mlp_act", sizes)), "linear2", hidden, "strict")
-        p.returns(p.clamp_fp16(_residual(p, x, y, "mod")))
+        p.returns(p.clamp_fp16(p.add_gated(x, y, "mod")))
 
     def sizes(self, block: Any) -> Sizes:
         return self._sizes(block, block.mlp_hidden_dim, block.mlp_hidden_dim_first != block.mlp_hidden_dim)
@@ -252,9 +223,8 @@ class SingleBlock(_Block):
     def run(self, call: BlockCall) -> Tensor:
         x, vec = call.given["x"], call.given["vec"]
         mod = call.module("modulation", vec)[0] if call.block.modulation else vec
-        inputs = {"x": x, "mod.shift": mod.shift, "mod.scale": mod.scale, "mod.gate": mod.gate}
-        functions = {"attention": self._attention(call, inputs, None)}
-        return call.compute(inputs, functions, {"x": _spans(call.given["modulation_dims"], x)})[0]
+        inputs = {"x": x, "mod.shift": mod.shift, "mod.scale": mod.scale, "mod.gate": mod.gate, **self._table(call)}
+        return call.compute(inputs, {"x": _spans(call.given["modulation_dims"], x)})[0]
 
     def example(self, draw: Draw, sizes: Sizes, variant: Variant) -> Example:
         arguments, mod = self._example(draw, sizes, variant)

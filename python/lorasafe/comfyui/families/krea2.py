@@ -3,21 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lorasafe.comfyui.fused.family import (
-    Blocks,
-    BlockType,
-    Example,
-    Family,
-    UnknownError,
-    numbered,
-    outputs_of,
-    split_heads,
-    submodule,
-)
+from lorasafe.comfyui.fused.attention import AttentionStyle, asked
+from lorasafe.comfyui.fused.family import Blocks, BlockType, Example, Family, numbered
 from lorasafe.comfyui.fused.footprint import Footprint
+from lorasafe.comfyui.fused.modules import UnknownError, outputs_of, require_head
 from lorasafe.engine.program import Program, Value
 
 if TYPE_CHECKING:
@@ -53,7 +45,7 @@ class _Block(BlockType):
     modulated: bool
     options = ("block_index",)
     patch_kinds = ("attn1_patch", "attn1_output_patch", "post_input")
-    host_functions = ("optimized_attention_masked",)
+    attention = AttentionStyle("optimized_attention_masked", ("heads",), ("mask", "skip_reshape"), rope="apply_rope")
 
     def program(self, p: Program, sizes: Sizes, variant: Variant) -> None:
         hidden, keys, mlp = sizes
@@ -64,12 +56,10 @@ class _Block(BlockType):
 
         def entering(x: Value, name: str) -> Value:
             x = p.rms_norm(x, f"{name}norm", **NORM)
-            if not self.modulated:
-                return x
-            return p.modulate(x, p.modulation(f"{name}.scale", x), p.modulation(f"{name}.shift", x))
+            return p.modulated(x, name) if self.modulated else x
 
         def leaving(x: Value, y: Value, name: str) -> Value:
-            return p.add(x, p.gate(y, p.modulation(f"{name}.gate", x)) if self.modulated else y)
+            return p.add_gated(x, y, name) if self.modulated else p.add(x, y)
 
         h = entering(x, "pre")
         q, k, v = (p.linear(h, f"attn.w{name}", hidden if name == "q" else keys, "qkv") for name in "qkv")
@@ -77,7 +67,7 @@ class _Block(BlockType):
         gate = None if p.chunked else p.linear(h, "attn.gate", hidden, "strict")
         q = p.rope(p.group_rms_norm(q, "attn.qknorm.qnorm", HEAD, **NORM), pe, HEAD)
         k = p.rope(p.group_rms_norm(k, "attn.qknorm.knorm", HEAD, **NORM), pe, HEAD)
-        attn = p.host("attention", q, k, v)
+        attn = p.attend(q, k, v, HEAD, "attn", **asked(variant, "mask", "freqs"))
         y = p.gated("sigmoid", gate or p.linear(h, "attn.gate", hidden, "strict"), attn)
         x = leaving(x, p.linear(y, "attn.wo", hidden, "strict"), "pre")
 
@@ -86,11 +76,9 @@ class _Block(BlockType):
         p.returns(leaving(x, p.module("mlp", h, p.linear(y, "mlp.down", hidden, "mlp")), "post"))
 
     def sizes(self, block: Any) -> Sizes:
-        if (head := getattr(block.attn, "headdim", HEAD)) != HEAD:
-            raise UnknownError(f"head size {head}")
+        require_head(getattr(block.attn, "headdim", HEAD), HEAD)
         hidden = outputs_of(block, "attn.wq")
-        # An MLP that other code has replaced is called as a whole, whatever its width.
-        mlp = outputs_of(block, "mlp.up") if submodule(block, "mlp.up") else hidden
+        mlp = outputs_of(block, "mlp.up", if_absent=hidden)
         return Sizes(hidden, outputs_of(block, "attn.wk"), mlp)
 
     def read(self, call: BlockCall) -> tuple[Tensor, Variant]:
@@ -101,31 +89,6 @@ class _Block(BlockType):
         if references and given["vec"].shape[:-1] != (2 * len(x), 1):
             raise UnknownError("modulation of an unknown shape or type")
         return x, Variant(is_table and not before, before, after, given["mask"] is not None, references)
-
-    def _attention(self, call: BlockCall) -> Callable[..., Tensor]:
-        """The host's attention, with its patches."""
-        variant, given, options = call.variant, call.given, call.options
-        extra_options = options.copy() if variant.attn1_patch or variant.attn1_output_patch else {}
-
-        def attention(*qkv: Tensor) -> Tensor:
-            q, k, v = split_heads([it.view(*given["x"].shape[:2], -1) for it in qkv], HEAD)
-            pe, mask = None if variant.rope else given.get("freqs"), given["mask"]
-            heads, sharing = q.shape[1], q.shape[1] // k.shape[1]
-            if variant.attn1_patch:
-                q, k, v, pe, mask = call.through_attn1_patches(q, k, v, pe, mask, extra_options)
-            if pe is not None:
-                q, k = call.host.apply_rope(q, k, pe)
-            if sharing > 1:  # Not every back end takes grouped heads.
-                k, v = k.repeat_interleave(sharing, 1), v.repeat_interleave(sharing, 1)
-            keywords = {"transformer_options": options, **call.preferred_attention("attn")}
-            attn: Tensor = call.host.optimized_attention_masked(
-                q, k, v, heads, mask=mask, skip_reshape=True, **keywords
-            )
-            for patch in call.patches("attn1_output_patch") if variant.attn1_output_patch else ():
-                attn = patch(attn, extra_options)
-            return attn.reshape(qkv[0].shape)
-
-        return attention
 
     def narrow(self, sizes: Sizes) -> Sizes:
         return Sizes(4 * HEAD, 2 * HEAD, 3 * HEAD) if sizes.keys < sizes.hidden else Sizes(2 * HEAD, 2 * HEAD, 2 * HEAD)
@@ -171,7 +134,7 @@ class MainBlock(_Block):
         inputs = {"x": x, **dict(zip(MODULATIONS, rows, strict=True))}
         if call.variant.rope:
             inputs["pe"] = given["freqs"][:, 0].flatten(2)
-        return call.compute(inputs, {"attention": self._attention(call)}, {"x": spans})[0]
+        return call.compute(inputs, {"x": spans})[0]
 
 
 class TextBlock(_Block):
@@ -185,7 +148,7 @@ class TextBlock(_Block):
         # In the first two, each word is a sequence of the encoder's 12 layers. The matmuls take them all as one.
         x: Tensor = call.given["x"]
         inputs = {"x": x.reshape(1, -1, x.shape[2])}
-        return call.compute(inputs, {"attention": self._attention(call)}, None)[0].view(x.shape)
+        return call.compute(inputs)[0].view(x.shape)
 
 
 MAIN, TEXT = MainBlock(), TextBlock()

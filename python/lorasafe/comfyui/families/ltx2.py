@@ -11,8 +11,10 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lorasafe.comfyui.fused.family import Blocks, BlockType, Example, Family, UnknownError, numbered, submodule
+from lorasafe.comfyui.fused.attention import AttentionStyle
+from lorasafe.comfyui.fused.family import Blocks, BlockType, Example, Family, numbered
 from lorasafe.comfyui.fused.footprint import Footprint
+from lorasafe.comfyui.fused.modules import UnknownError, submodule
 from lorasafe.engine.program import Program, Value
 
 if TYPE_CHECKING:
@@ -22,6 +24,9 @@ if TYPE_CHECKING:
     from lorasafe.comfyui.fused.examples import Draw
 
 LAYERS = "comfy.ldm.lightricks.model"
+GUIDES = {
+    "GuideAttentionMask": AttentionStyle(f"{LAYERS}._attention_with_guide_mask", ("heads", "mask"), ("attn_precision",))
+}
 A2V, V2A = "audio_to_video_attn", "video_to_audio_attn"
 
 
@@ -126,7 +131,9 @@ class Block(BlockType):
         *("attention_mask", "self_attention_mask", "transformer_options"),
     )
     options = ("run_vx", "run_ax", "a2v_cross_attn", "v2a_cross_attn", "stg_skip_self_attn")
-    host_functions = ("optimized_attention", "_attention_with_guide_mask")
+    attention = AttentionStyle(
+        "comfy.ldm.modules.attention.optimized_attention", ("heads",), ("mask", "attn_precision"), for_masks=GUIDES
+    )
     plain_variant = Variant()
     published = Sizes(Widths(4096, 128, 16384), Widths(2048, 64, 8192), gated=True, modulated_text=True)  # LTX-2.3
 
@@ -134,6 +141,7 @@ class Block(BlockType):
         streams, rotations, _ = _needs(variant.runs, sizes.modulated_text)
         now = {name: p.tokens(name, sizes.of(name).hidden, updated=len(name) == 1) for name in streams}
         tables = {name: p.table(name, now[name[0]].stream, 2 * sizes.head(it)[0]) for name, it in rotations.items()}
+        masked = {None: None, "attention_mask": variant.text_mask, "self_attention_mask": variant.video_mask}
         p.leaves_alone(*(path for path in SUBLAYERS if path not in variant.runs))
 
         def modulation(name: str, x: Value) -> Value:
@@ -145,7 +153,7 @@ class Block(BlockType):
             scale, shift = modulation(f"{name}.scale", x), modulation(f"{name}.shift", x)
             return p.modulate(p.bare_rms_norm(x, 1e-6) if normed else x, scale, shift)
 
-        def attention(path: str, sublayer: Sublayer) -> Value:
+        def with_context(path: str, sublayer: Sublayer) -> Value:
             x, context, (width, head) = now[sublayer.stream], now[str(sublayer.context)], sizes.head(sublayer)
             is_self, is_text = context is x, not sublayer.rotations
             is_modulated = sizes.modulated_text or not is_text
@@ -161,7 +169,7 @@ class Block(BlockType):
                 of_q, of_k = (tables[name] for name in sublayer.rotations) if sublayer.rotations else (None, None)
                 k = p.rope(p.group_rms_norm(k, f"{path}.k_norm", width), of_k, head, split_half=variant.split_half)
                 q = p.rope(p.group_rms_norm(q, f"{path}.q_norm", width), of_q, head, split_half=variant.split_half)
-                attn = p.host(path, q, k, v)
+                attn = p.attend(q, k, v, head, path, mask=sublayer.mask if masked[sublayer.mask] else None)
             p.replaces(f"{LAYERS}.CrossAttention", path)
             p.replaces("nn.Sequential", f"{path}.to_out")
             p.replaces("identity", f"{path}.to_out.1")
@@ -182,7 +190,7 @@ class Block(BlockType):
 
         for path in variant.runs:
             sublayer = SUBLAYERS[path]
-            now[sublayer.stream] = (attention if sublayer.context else mlp)(path, sublayer)
+            now[sublayer.stream] = (with_context if sublayer.context else mlp)(path, sublayer)
         p.returns(*(now[name] for name in "va" if name in now))
 
     def sizes(self, block: Any) -> Sizes:
@@ -235,7 +243,7 @@ class Block(BlockType):
         _, rotations, timesteps = _needs(runs, bool(call.block.cross_attention_adaln))
         inputs = {"v": video, "a": audio, "v_context": given["v_context"], "a_context": given["a_context"]}
         inputs |= {name: given[name][0].flatten(2) for name in rotations}
-        functions: dict[str, Callable[..., Tensor]] = {path: functools.partial(_attend, call, path) for path in runs}
+        functions: dict[str, Callable[..., Tensor]] = {}
         for name in timesteps:
             stream, table, names, first = MODULATIONS[name]
             offsets = call.parameter(table, video)[first : first + len(names)]
@@ -245,7 +253,7 @@ class Block(BlockType):
                 functions.update(zip(names, sums, strict=False))
             else:
                 inputs.update(zip(names, (rows + offsets).unbind(2), strict=False))
-        video, audio, *_ = *call.compute(inputs, functions, None), audio
+        video, audio, *_ = *call.compute(inputs, **functions), audio
         return video, audio
 
     def narrow(self, sizes: Sizes) -> Sizes:
@@ -289,15 +297,6 @@ def _timestep(call: BlockCall, name: str) -> tuple[Tensor, int]:
     """Its rows, and how many tokens each serves. The host keeps the video's by frame where it can."""
     given = call.given[name]
     return (given.data, given.patches_per_frame) if type(given) is call.host.CompressedTimestep else (given, 1)
-
-
-def _attend(call: BlockCall, path: str, *qkv: Tensor) -> Tensor:
-    module, mask, layers = submodule(call.block, path), call.given.get(SUBLAYERS[path].mask or ""), sys.modules[LAYERS]
-    settings = {"attn_precision": module.attn_precision, "transformer_options": call.options}
-    settings |= call.preferred_attention(path)
-    if isinstance(mask, layers.GuideAttentionMask):
-        return layers._attention_with_guide_mask(*qkv, module.heads, mask, **settings)
-    return layers.comfy.ldm.modules.attention.optimized_attention(*qkv, module.heads, mask=mask, **settings)
 
 
 BLOCK = Block()

@@ -6,27 +6,20 @@ Its prompt refiner runs once, before the first step, and is left to the host.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lorasafe.comfyui.fused.family import (
-    Blocks,
-    BlockType,
-    Example,
-    Family,
-    UnknownError,
-    numbered,
-    outputs_of,
-    split_heads,
-    submodule,
-)
+from lorasafe.comfyui.fused.attention import AttentionStyle, through_argument
+from lorasafe.comfyui.fused.family import Blocks, BlockType, Example, Family, numbered
 from lorasafe.comfyui.fused.footprint import Footprint
-from lorasafe.engine.program import Program, Value
+from lorasafe.comfyui.fused.modules import UnknownError, outputs_of, require_head, submodule
+from lorasafe.engine.program import Program
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from lorasafe.comfyui.fused.calls import BlockCall, Functions
+    from lorasafe.comfyui.fused.calls import BlockCall
     from lorasafe.comfyui.fused.examples import Draw
 
 HEAD = 128
@@ -57,7 +50,7 @@ class Block(BlockType):
     host_class = "comfy.ldm.minimax.model.DiTBlock"
     arguments = ("x", "t_emb", "mod_segments", "rope_freqs", "transformer_options", "attention")
     called = ("adaln_proj", "attn.to_gate_compress")  # Only a given attention uses the second.
-    host_functions = ("optimized_attention",)
+    attention = AttentionStyle("optimized_attention", ("heads",), ("mask", "skip_reshape"), containers=True)
     plain_variant = Variant()
     published = Sizes(5376, 7168, 14336, 2688, pruned=False)
 
@@ -65,34 +58,29 @@ class Block(BlockType):
         hidden, width, mlp = sizes[:3]
         x = p.tokens("x", hidden, updated=True)
 
-        def modulated(x: Value, norm: str, name: str) -> Value:
-            return p.modulate(p.rms_norm(x, norm), p.modulation(f"{name}.scale", x), p.modulation(f"{name}.shift", x))
-
-        h = modulated(x, "norm1", "attn")
+        h = p.modulated(p.rms_norm(x, "norm1"), "attn")
         if variant.given_attention:
             p.leaves_alone("attn")
-            y = p.host("given attention", h)
+            y = p.host("given_attention", h)
         else:
             p.replaces("Attention", "attn")
             pe = p.table("pe", x.stream, 2 * ROTATED)
             q, k, v = p.split(p.linear(h, "attn.qkv_proj", 3 * width, "qkv"), width, width, width)
             q = p.rope(p.group_rms_norm(q, "attn.q_norm", HEAD), pe, HEAD, rotated=ROTATED, split_half=True)
             k = p.rope(p.group_rms_norm(k, "attn.k_norm", HEAD), pe, HEAD, rotated=ROTATED, split_half=True)
-            y = p.linear(p.host("attention", q, k, v), "attn.out_proj", hidden, "strict")
-        x = p.add(x, p.gate(y, p.modulation("attn.gate", x)))
+            y = p.linear(p.attend(q, k, v, HEAD, "attn"), "attn.out_proj", hidden, "strict")
+        x = p.add_gated(x, y, "attn")
 
         p.replaces("MLP", "mlp")
-        h = modulated(x, "norm2", "mlp")
+        h = p.modulated(p.rms_norm(x, "norm2"), "mlp")
         y = p.gated("silu", *p.split(p.linear(h, "mlp.fc1", 2 * mlp, "mlp"), mlp, mlp))
         y = p.module("mlp", h, p.linear(y, "mlp.fc2", hidden, "mlp"))
-        p.returns(p.add(x, p.gate(y, p.modulation("mlp.gate", x))))
+        p.returns(p.add_gated(x, y, "mlp"))
 
     def sizes(self, block: Any) -> Sizes:
-        if (head := getattr(block.attn, "head_dim", HEAD)) != HEAD:
-            raise UnknownError(f"head size {head}")
+        require_head(getattr(block.attn, "head_dim", HEAD), HEAD)
         hidden = outputs_of(block, "attn.out_proj")
-        # An MLP that other code has replaced is called as a whole, whatever its width.
-        mlp = outputs_of(block, "mlp.fc1") // 2 if submodule(block, "mlp.fc1") else hidden
+        mlp = outputs_of(block, "mlp.fc1", if_absent=2 * hidden) // 2
         time = getattr(submodule(block, "adaln_proj.linear"), "in_features", 1)
         pruned = not getattr(block.adaln_proj, "apply_silu", True)
         return Sizes(hidden, outputs_of(block, "attn.qkv_proj") // 3, mlp, time, pruned)
@@ -100,32 +88,18 @@ class Block(BlockType):
     def read(self, call: BlockCall) -> tuple[Tensor, Variant]:
         given, x = call.given, call.given["x"]
         tokens = call.tokens_in(x[None])
-        if not call.is_table(given["rope_freqs"], x[None], (tokens, 1, ROTATED // 2, 2, 2)):
-            raise UnknownError("a rotation of an unknown shape or type")
+        call.require_table(given["rope_freqs"], x[None], (tokens, 1, ROTATED // 2, 2, 2))
         _spans(given["mod_segments"])
         return x, Variant(given.get("attention") is not None)
 
     def run(self, call: BlockCall) -> Tensor:
-        given, options = call.given, call.options
+        given = call.given
         x, pe = given["x"], given["rope_freqs"]
         rows = call.module("adaln_proj", given["t_emb"])  # A pruned model makes them in f32.
         inputs = {name: row.to(x.dtype)[None] for name, row in zip(MODULATIONS, rows, strict=True)}
         inputs |= {"x": x[None], "pe": pe.flatten(2)}
-
-        def attention(*qkv: Tensor) -> Tensor:
-            held = map(call.host.AttentionTensorContainer, split_heads(qkv, HEAD))
-            keywords = {"transformer_options": options, **call.preferred_attention("attn")}
-            attn: Tensor = call.host.optimized_attention(
-                *held, qkv[0].shape[2] // HEAD, mask=None, skip_reshape=True, **keywords
-            )
-            return attn
-
-        def given_attention(h: Tensor) -> Tensor:
-            attn: Tensor = given["attention"](h[0], rope_freqs=pe, transformer_options=options)
-            return attn[None]
-
-        functions: Functions = {"attention": attention, "given attention": given_attention}
-        return call.compute(inputs, functions, {"x": _spans(given["mod_segments"])})[0][0]
+        given_attention = partial(through_argument, call, "attention", rope_freqs=pe)
+        return call.compute(inputs, {"x": _spans(given["mod_segments"])}, given_attention=given_attention)[0][0]
 
     def narrow(self, sizes: Sizes) -> Sizes:
         return Sizes(HEAD, 2 * HEAD, 2 * HEAD, 64, sizes.pruned)

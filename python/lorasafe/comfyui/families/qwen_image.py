@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lorasafe.comfyui.fused.family import Blocks, BlockType, Example, Family, UnknownError, numbered, submodule
+from lorasafe.comfyui.fused.attention import AttentionStyle, asked
+from lorasafe.comfyui.fused.family import Blocks, BlockType, Example, Family, numbered
 from lorasafe.comfyui.fused.footprint import Footprint
+from lorasafe.comfyui.fused.modules import UnknownError, require_head, submodule
 from lorasafe.engine.program import Program, Value
 
 if TYPE_CHECKING:
@@ -49,7 +51,10 @@ class Block(BlockType):
     options = ("img_slice",)
     patch_kinds = ("attn1_patch", "post_input", "double_block")
     called = ("img_mod", "txt_mod")
-    host_functions = ("optimized_attention_masked", "apply_rope1")
+    attention = AttentionStyle(
+        "optimized_attention_masked", ("heads", "mask"), ("skip_reshape",), rope="apply_rope1", prompt_mask=True
+    )
+    host_functions = ("apply_rope1",)
     rope_functions = ("comfy.ldm.qwen_image.model.apply_rope1",)
     plain_variant = Variant()
     published = Sizes(3072, 12288)
@@ -66,8 +71,7 @@ class Block(BlockType):
         p.replaces("GELU", "img_mlp.net.0", "txt_mlp.net.0")
 
         def modulated(x: Value, number: int) -> Value:
-            name, normed = f"{x.stream.name}{number}", p.layer_norm(x, f"{x.stream.name}_norm{number}")
-            return p.modulate(normed, p.modulation(f"{name}.scale", x), p.modulation(f"{name}.shift", x))
+            return p.modulated(p.layer_norm(x, f"{x.stream.name}_norm{number}"), f"{x.stream.name}{number}")
 
         def project(x: Value, leaves: str, norms: str) -> tuple[Value, ...]:
             h, table = modulated(x, 1), pe and p.part(pe, x.stream)
@@ -77,20 +81,20 @@ class Block(BlockType):
 
         def finish(x: Value, out: str) -> Value:
             name, y = x.stream.name, p.linear(p.part(attn, x.stream), out, hidden, "strict")
-            x = p.add(x, p.gate(y, p.modulation(f"{name}1.gate", x)))
+            x = p.add_gated(x, y, f"{name}1")
             h, mlp = modulated(x, 2), f"{name}_mlp"
             y = p.linear(p.gelu_tanh(p.linear(h, f"{mlp}.net.0.proj", sizes.mlp, "mlp")), f"{mlp}.net.2", hidden, "mlp")
-            return p.add(x, p.gate(p.module(mlp, h, y), p.modulation(f"{name}2.gate", x)))
+            return p.add_gated(x, p.module(mlp, h, y), f"{name}2")
 
         of_img = project(img, "attn.to_{}", "attn.norm_{}")
         of_txt = project(txt, "attn.add_{}_proj", "attn.norm_added_{}")
-        attn = p.host("attention", *(p.join(both, *parts) for parts in zip(of_txt, of_img, strict=True)))
+        q, k, v = (p.join(both, *parts) for parts in zip(of_txt, of_img, strict=True))
+        attn = p.attend(q, k, v, HEAD, "attn", **asked(variant, "encoder_hidden_states_mask", "image_rotary_emb"))
         img = finish(img, "attn.to_out.0")
         p.returns(finish(txt, "attn.to_add_out"), img)
 
     def sizes(self, block: Any) -> Sizes:
-        if block.attention_head_dim != HEAD:
-            raise UnknownError(f"head size {block.attention_head_dim}")
+        require_head(block.attention_head_dim, HEAD)
         activations = [submodule(block, f"{name}_mlp.net.0") for name in ("img", "txt")]
         if any(getattr(activation, "approximate", "tanh") != "tanh" for activation in activations):
             raise UnknownError("an exact GELU")
@@ -122,27 +126,8 @@ class Block(BlockType):
             inputs.update(zip((name + it for it in MODULATIONS), columns.chunk(len(MODULATIONS), 2), strict=True))
         if call.variant.rope:
             inputs["pe"] = given["image_rotary_emb"].squeeze(1).flatten(2)
-        txt, img = call.compute(inputs, {"attention": self._attention(call)}, {"img": spans})
+        txt, img = call.compute(inputs, {"img": spans})
         return txt, img
-
-    def _attention(self, call: BlockCall) -> Callable[..., Tensor]:
-        text, text_mask = call.given["encoder_hidden_states"].shape[1], call.given["encoder_hidden_states_mask"]
-
-        def attention(*qkv: Tensor) -> Tensor:
-            (batch, tokens, width), pe, mask = qkv[0].shape, call.given["image_rotary_emb"], None
-            q, k, v = (x.unflatten(2, (-1, HEAD)).transpose(1, 2) for x in qkv)
-            if text_mask is not None:
-                mask = q.new_zeros(batch, 1, tokens)
-                mask[:, 0, :text] = text_mask
-            if call.variant.attn1_patch:  # As in the host, a mask that a patch returns reaches only the next patch.
-                q, k, v, extras = q.contiguous(), k.contiguous(), v.contiguous(), {"img_slice": [text, tokens]}
-                q, k, v, pe, _ = call.through_attn1_patches(q, k, v, pe, text_mask, call.options | extras)
-            if not call.variant.rope:
-                q, k = call.host.apply_rope1(q, pe), call.host.apply_rope1(k, pe)
-            settings = {"transformer_options": call.options, "skip_reshape": True, **call.preferred_attention("attn")}
-            return call.host.optimized_attention_masked(q, k, v, width // HEAD, mask, **settings)
-
-        return attention
 
     def narrow(self, sizes: Sizes) -> Sizes:
         return Sizes(2 * HEAD, 8 * HEAD)

@@ -5,10 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lorasafe.comfyui.fused.family import Blocks, BlockType, Example, Family, UnknownError, numbered, submodule
+from lorasafe.comfyui.fused.attention import AttentionStyle, through_patches
+from lorasafe.comfyui.fused.family import Blocks, BlockType, Example, Family, numbered
 from lorasafe.comfyui.fused.footprint import Footprint
+from lorasafe.comfyui.fused.modules import UnknownError, require_head, submodule
 from lorasafe.engine.program import Program, Value
 
 if TYPE_CHECKING:
@@ -43,70 +46,39 @@ def _transformed(p: Program, read: Callable[[], Value], sizes: Sizes, variant: V
     """`read` gives the input, once before attention and once after it."""
     hidden, x = sizes.hidden, read()
 
-    def modulated(x: Value, norm: str, name: str) -> Value:
-        return p.modulate(p.layer_norm(x, norm), p.modulation(f"{name}.scale", x), p.modulation(f"{name}.shift", x))
-
-    def keys_and_values(context: Value, suffix: str) -> tuple[Value, Value]:
+    def keys_and_values(stream: str, suffix: str) -> tuple[Value, Value]:
+        context = p.tokens(stream, hidden)
         k, v = (p.linear(context, f"cross_attn.{name}{suffix}", hidden, "qkv") for name in "kv")
         return p.group_rms_norm(k, f"cross_attn.norm_k{suffix}", hidden), v
 
     p.replaces("WanSelfAttention", "self_attn")
-    h, freqs = modulated(x, "norm1", "attn"), p.table("freqs", x.stream, 2 * HEAD)
+    h, freqs = p.modulated(p.layer_norm(x, "norm1"), "attn"), p.table("freqs", x.stream, 2 * HEAD)
     q, k, v = (p.linear(h, f"self_attn.{name}", hidden, "qkv") for name in "qkv")
     q = p.rope(p.group_rms_norm(q, "self_attn.norm_q", hidden), freqs, HEAD)
     k = p.rope(p.group_rms_norm(k, "self_attn.norm_k", hidden), freqs, HEAD)
-    y = p.linear(p.host("self_attention", q, k, v), "self_attn.o", hidden, "strict")
-    x = p.add(read(), p.gate(y, p.modulation("attn.gate", x)))
+    y = p.linear(p.attend(q, k, v, HEAD, "self_attn", patched=variant.attn1_patch), "self_attn.o", hidden, "strict")
+    x = p.add_gated(read(), y, "attn")
 
     p.replaces("WanI2VCrossAttention" if sizes.image else "WanT2VCrossAttention", "cross_attn")
     q = p.linear(p.layer_norm(x, "norm3", affine=True), "cross_attn.q", hidden, "qkv")
     q = p.group_rms_norm(q, "cross_attn.norm_q", hidden)
-    of_image = sizes.image and p.host("image_attention", q, *keys_and_values(p.tokens("image", hidden), "_img"))
-    attn = p.host("text_attention", q, *keys_and_values(p.tokens("text", hidden), ""))
+    of_image = sizes.image and p.attend(q, *keys_and_values("image", "_img"), HEAD, "cross_attn", exact=True)
+    attn = p.attend(q, *keys_and_values("text", ""), HEAD, "cross_attn")
     x = p.add(x, p.linear(p.add(attn, of_image) if of_image else attn, "cross_attn.o", hidden, "strict"))
     x = p.host("attn2_patches", x) if variant.attn2_patch else x
 
     p.replaces("WanFeedForward", "ffn", formerly="nn.Sequential")
     p.replaces("gelu_tanh", "ffn.1")
-    h = modulated(x, "norm2", "ffn")
+    h = p.modulated(p.layer_norm(x, "norm2"), "ffn")
     y = p.linear(p.gelu_tanh(p.linear(h, "ffn.0", sizes.mlp, "mlp")), "ffn.2", hidden, "mlp")
-    return p.add(x, p.gate(p.module("ffn", h, y), p.modulation("ffn.gate", x)))
-
-
-def _functions(call: BlockCall) -> dict[str, Callable[..., Tensor]]:
-    """The host's attention and its patches. Unlike other families', Wan's patches come after attention."""
-    options = call.options
-
-    def attention(path: str, q: Tensor, k: Tensor, v: Tensor, **extras: Any) -> Tensor:
-        extras |= call.preferred_attention(path)
-        return call.host.optimized_attention(q, k, v, heads=q.shape[2] // HEAD, transformer_options=options, **extras)
-
-    def self_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        x = attention("self_attn", q, k, v)
-        for patch in call.patches("attn1_patch"):
-            heads = {"q": q.unflatten(2, (-1, HEAD)), "k": k.unflatten(2, (-1, HEAD))}
-            x = patch({"x": x, **heads, "transformer_options": options})
-        return x
-
-    def attn2_patches(x: Tensor) -> Tensor:
-        for patch in call.patches("attn2_patch"):
-            x = patch({"x": x, "transformer_options": options})
-        return x
-
-    return {
-        "x": call.given["x"].contiguous,
-        "self_attention": self_attention,
-        "image_attention": lambda *qkv: attention("cross_attn", *qkv, low_precision_attention=False),
-        "text_attention": lambda *qkv: attention("cross_attn", *qkv),
-        "attn2_patches": attn2_patches,
-    }
+    return p.add_gated(x, p.module("ffn", h, y), "ffn")
 
 
 class Block(BlockType):
     host_class = "comfy.ldm.wan.model.WanAttentionBlock"
     arguments: tuple[str, ...] = ("x", "e", "freqs", "context", "context_img_len", "transformer_options")
     patch_kinds = ("attn1_patch", "attn2_patch", "double_block")
-    host_functions = ("optimized_attention",)
+    attention = AttentionStyle("optimized_attention", by_name=("heads",), late_patches=True)
     plain_variant = Variant()
     published = Sizes(5120, 13824)  # Wan 2.2 14B
 
@@ -119,15 +91,13 @@ class Block(BlockType):
             p.returns(_transformed(p, lambda: x, sizes, variant))
 
     def sizes(self, block: Any) -> Sizes:
-        if (head := block.dim // block.num_heads) != HEAD:
-            raise UnknownError(f"head size {head}")
+        require_head(block.dim // block.num_heads, HEAD)
         image, first = submodule(block, "cross_attn.k_img") is not None, getattr(block, "block_id", None) == 0
         return Sizes(block.dim, block.ffn_dim, image, first)
 
     def read(self, call: BlockCall) -> tuple[Tensor, Variant]:
         x, e = call.given["x"], call.given.get("e")
-        if not call.is_table(call.given.get("freqs"), x, (call.tokens_in(x), 1, HEAD // 2, 2, 2)):
-            raise UnknownError("a rotation of an unknown shape or type")
+        call.require_table(call.given.get("freqs"), x, (call.tokens_in(x), 1, HEAD // 2, 2, 2))
         if e is None or getattr(e, "ndim", 0) not in (3, 4) or e.shape[-2] != len(MODULATIONS):
             raise UnknownError("modulation of an unknown shape or type")
         call.tokens_in(call.given.get("context"))
@@ -144,7 +114,7 @@ class Block(BlockType):
         if submodule(call.block, "cross_attn.k_img") is not None:
             end = call.given.get("context_img_len", 257)
             inputs |= {"image": context[:, :end], "text": context[:, end:]}
-        return call.compute(inputs, _functions(call), None)
+        return call.compute(inputs, x=x.contiguous, attn2_patches=partial(through_patches, call, "attn2_patch"))
 
     def narrow(self, sizes: Sizes) -> Sizes:
         return sizes._replace(hidden=2 * HEAD, mlp=2 * HEAD)
@@ -156,9 +126,6 @@ class Block(BlockType):
         return cls("i2v_cross_attn" if sizes.image else "t2v_cross_attn", *widths, **form)
 
     def example(self, draw: Draw, sizes: Sizes, variant: Variant) -> Example:
-        def attn1_patch(given: dict[str, Any]) -> Tensor:
-            return given["x"].roll(1, 1) + (given["q"].flip(2) - given["k"].flip(3)).flatten(2) * 0.3
-
         x, frames = draw(draw.batch, draw.tokens, sizes.hidden), [2] * variant.by_frame
         x = x.mT.contiguous().mT if variant.transposed else x
         arguments = {
@@ -168,8 +135,8 @@ class Block(BlockType):
             "context": draw(draw.batch, 5, sizes.hidden),
             "context_img_len": 2 if sizes.image else None,
             "transformer_options": draw.options(
-                attn1_patch=attn1_patch if variant.attn1_patch else None,
-                attn2_patch=(lambda given: given["x"].roll(1, 1)) if variant.attn2_patch else None,
+                attn1_patch=draw.late_patch if variant.attn1_patch else None,
+                attn2_patch=draw.late_patch if variant.attn2_patch else None,
             ),
         }
         return Example(arguments, (x,))
@@ -206,10 +173,6 @@ def _sizes_from_shapes(shapes: Mapping[str, Sequence[int]]) -> Blocks:
     first = shapes.get("blocks.0.ffn.0.weight", ())
     if len(first) != 2 or "head.modulation" not in shapes:
         return []
-
-    def sizes(path: str) -> Sizes:
-        image, first_vace = (f"{path}.{it}.weight" in shapes for it in ("cross_attn.k_img", "before_proj"))
-        return Sizes(first[1], first[0], image, first_vace)
 
     (mlp, hidden), blocks = first, Blocks()
     for name, kind in (("blocks", BLOCK), ("vace_blocks", VACE)):

@@ -6,18 +6,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lorasafe.comfyui.fused.family import (
-    Blocks,
-    BlockType,
-    Example,
-    Family,
-    UnknownError,
-    numbered,
-    outputs_of,
-    split_heads,
-    submodule,
-)
+from lorasafe.comfyui.fused.attention import AttentionStyle, asked
+from lorasafe.comfyui.fused.family import Blocks, BlockType, Example, Family, numbered
 from lorasafe.comfyui.fused.footprint import Footprint
+from lorasafe.comfyui.fused.modules import UnknownError, outputs_of, require_head
 from lorasafe.engine.program import Program, Value
 
 if TYPE_CHECKING:
@@ -49,7 +41,8 @@ class Block(BlockType):
     arguments = ("x", "x_mask", "freqs_cis", "adaln_input", "timestep_zero_index", "transformer_options")
     patch_kinds = ("noise_refiner", "double_block")  # ControlNets use these, between the blocks.
     called = ("adaLN_modulation",)
-    host_functions = ("optimized_attention_masked", "invert_slices")
+    attention = AttentionStyle("optimized_attention_masked", ("heads", "mask"), ("skip_reshape",))
+    host_functions = ("invert_slices",)
     plain_variant = Variant()
     published = Sizes(3840, 10240, modulated=True)
 
@@ -66,12 +59,13 @@ class Block(BlockType):
 
         def leaving(x: Value, y: Value, name: str) -> Value:
             y = p.rms_norm(y, f"{name}_norm2")
-            return p.add(x, p.gate(y, p.modulation(f"{name}.gate", x)) if modulated else y)
+            return p.add_gated(x, y, name) if modulated else p.add(x, y)
 
         q, k, v = p.split(p.linear(entering(x, "attention"), "attention.qkv", 3 * hidden, "qkv"), *[hidden] * 3)
         q = p.rope(p.group_rms_norm(q, "attention.q_norm", HEAD), pe, HEAD)
         k = p.rope(p.group_rms_norm(k, "attention.k_norm", HEAD), pe, HEAD)
-        y = p.linear(p.host("attention", q, k, v), "attention.out", hidden, "strict")
+        attn = p.attend(q, k, v, HEAD, "attention", **asked(variant, "x_mask"))
+        y = p.linear(attn, "attention.out", hidden, "strict")
         x = leaving(x, p.clamp_fp16(y), "attention")
 
         h = entering(x, "ffn")
@@ -80,18 +74,15 @@ class Block(BlockType):
         p.returns(leaving(x, p.clamp_fp16(y) if modulated else y, "ffn"))
 
     def sizes(self, block: Any) -> Sizes:
-        if block.head_dim != HEAD:
-            raise UnknownError(f"head size {block.head_dim}")
+        require_head(block.head_dim, HEAD)
         if getattr(block.attention, "n_rep", 1) != 1:
             raise UnknownError("fewer heads of k than of q")
-        # An MLP that other code has replaced is called as a whole, whatever its width.
-        mlp = outputs_of(block, "feed_forward.w1") if submodule(block, "feed_forward.w1") else block.dim
+        mlp = outputs_of(block, "feed_forward.w1", if_absent=block.dim)
         return Sizes(block.dim, mlp, bool(block.modulation))
 
     def read(self, call: BlockCall) -> tuple[Tensor, Variant]:
         given, x = call.given, call.given["x"]
-        if not call.is_table(given["freqs_cis"], x, (call.tokens_in(x), 1, HEAD // 2, 2, 2)):
-            raise UnknownError("a rotation of an unknown shape or type")
+        call.require_table(given["freqs_cis"], x, (call.tokens_in(x), 1, HEAD // 2, 2, 2))
         references = bool(call.block.modulation) and given.get("timestep_zero_index") is not None
         return x, Variant(given["x_mask"] is not None, references)
 
@@ -109,16 +100,7 @@ class Block(BlockType):
             slices = given["timestep_zero_index"]
             others = call.host.invert_slices(slices, x.shape[1])
             spans = [(start, end, row) for row, listed in enumerate((others, slices)) for start, end in listed]
-
-        def attention(*qkv: Tensor) -> Tensor:
-            q, k, v = split_heads(qkv, HEAD)
-            options = {"transformer_options": call.options, **call.preferred_attention("attention")}
-            attn: Tensor = call.host.optimized_attention_masked(
-                q, k, v, q.shape[1], given["x_mask"], skip_reshape=True, **options
-            )
-            return attn
-
-        return call.compute(inputs, {"attention": attention}, {"x": spans})[0]
+        return call.compute(inputs, {"x": spans})[0]
 
     def narrow(self, sizes: Sizes) -> Sizes:
         return sizes._replace(hidden=2 * HEAD, mlp=2 * HEAD)

@@ -43,6 +43,12 @@ class Draw:
         return {"q": q.flip(-1), "k": k.roll(boundary, 2), "v": v * 0.5, **rotation}
 
     @staticmethod
+    def late_patch(given: dict[str, Any]) -> Tensor:
+        """Takes one dict, as Wan's patches do. After self-attention, that has q and k too."""
+        x = given["x"].roll(1, 1)
+        return x + (given["q"].flip(2) - given["k"].flip(3)).flatten(2) * 0.3 if "q" in given else x
+
+    @staticmethod
     def attn1_output_patch(attn: Tensor, extra_options: dict[str, Any]) -> Tensor:
         return attn.roll(extra_options.get("img_slice", [1])[0], 1)
 

@@ -7,7 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from lorasafe.comfyui.fused.attention import AttentionStyle
 from lorasafe.comfyui.fused.footprint import Footprint
+from lorasafe.comfyui.fused.modules import UnknownError, class_name, submodule
 from lorasafe.engine.program import Program
 
 if TYPE_CHECKING:
@@ -15,10 +17,6 @@ if TYPE_CHECKING:
 
     from lorasafe.comfyui.fused.calls import BlockCall
     from lorasafe.comfyui.fused.examples import Draw
-
-
-class UnknownError(Exception):
-    """A block or a call that its family does not understand. The message is the reason for the report."""
 
 
 class Example(NamedTuple):
@@ -40,6 +38,8 @@ class BlockType(ABC):
     """The full name of the exact class. A subclass may compute anything, and runs on the host."""
     arguments: tuple[str, ...]
     """The parameters of its `forward` that `run` honours."""
+    attention: AttentionStyle
+    """How it calls attention, for the program's `attend`."""
     options: tuple[str, ...] = ()
     """The keys of `transformer_options` that its code names, and that `run` honours. Any other is a fall-back."""
     patch_kinds: tuple[str, ...] = ()
@@ -47,7 +47,7 @@ class BlockType(ABC):
     called: tuple[str, ...] = ()
     """The submodules that `run` calls or passes on, whatever they are."""
     host_functions: tuple[str, ...] = ()
-    """The functions of the host's module that `run` calls itself, so that other code may replace them."""
+    """The other functions of the host's module that we call ourselves, so that other code may replace them."""
     rope_functions: tuple[str, ...] = ()
     """The full names of those among them, or behind them, that rotate q and k. See `BlockCall.rope_is_the_hosts`."""
     plain_variant: Any = None
@@ -86,6 +86,12 @@ class BlockType(ABC):
     @property
     def host_module(self) -> str:
         return self.host_class.rpartition(".")[0]
+
+    @property
+    def called_functions(self) -> tuple[str, ...]:
+        """The names of `host_functions` and of the attention functions."""
+        styles = self.attention, *self.attention.for_masks.values()
+        return *self.host_functions, *(style.function.rpartition(".")[2] for style in styles)
 
     def describe(
         self, sizes: Any, chunked: bool = False, variant: Any = None, eps_of: Callable[[str], float] | None = None
@@ -144,34 +150,9 @@ class Family:
         return found
 
 
-def class_name(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
-
-
-def submodule(module: Any, path: str) -> Any:
-    """The submodule at `path`, or `None`."""
-    for name in path.split("."):
-        module = module._modules.get(name) if module is not None else None
-    return module
-
-
-def outputs_of(block: Any, path: str) -> int:
-    """The width of a leaf, for a block that keeps no note of it. It sees through one wrapper around the leaf."""
-    leaf = submodule(block, path)
-    widths = (getattr(module, "out_features", None) for module in (() if leaf is None else leaf.modules()))
-    if (width := next(filter(None, widths), None)) is None:
-        raise UnknownError(f"replaced {path}")
-    return int(width)
-
-
 def numbered(shapes: Mapping[str, Sequence[int]], name: str, *leaves: str) -> list[str]:
     """The paths of the blocks in a checkpoint's list `name`, for as long as each has a matrix for all of `leaves`."""
     paths: list[str] = []
     while all(len(shapes.get(f"{name}.{len(paths)}.{leaf}.weight", ())) == 2 for leaf in leaves):
         paths.append(f"{name}.{len(paths)}")
     return paths
-
-
-def split_heads(tensors: Sequence[Tensor], head: int) -> list[Tensor]:
-    """Each `[batch, tokens, width]` as attention takes it, `[batch, heads, tokens, head]`, with no copy."""
-    return [x.view(*x.shape[:2], -1, head).transpose(1, 2) for x in tensors]

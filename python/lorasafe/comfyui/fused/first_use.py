@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lorasafe import _native
-from lorasafe.comfyui.fused.calls import HostBlock
 from lorasafe.comfyui.fused.context import Context
 from lorasafe.comfyui.fused.examples import Draw
 from lorasafe.comfyui.fused.family import BlockType
+from lorasafe.comfyui.fused.host_block import HostBlock
 from lorasafe.comfyui.fused.leaves import LeafRunners
 from lorasafe.comfyui.fused.runner import BlockRunner
 from lorasafe.engine import devices

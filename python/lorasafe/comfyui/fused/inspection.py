@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from lorasafe import _native
-from lorasafe.comfyui.fused.family import class_name
+from lorasafe.comfyui.fused.modules import class_name
 from lorasafe.comfyui.host import block_code
 from lorasafe.engine.tensors import PLAIN_TENSORS
 

@@ -14,10 +14,13 @@ from torch import Tensor
 
 from lorasafe import _native
 from lorasafe.comfyui.fused import inspection
-from lorasafe.comfyui.fused.calls import BlockCall, Functions, HostBlock
+from lorasafe.comfyui.fused.attention import Attention
+from lorasafe.comfyui.fused.calls import BlockCall, Functions
 from lorasafe.comfyui.fused.context import Context
-from lorasafe.comfyui.fused.family import BlockType, UnknownError, class_name, submodule
+from lorasafe.comfyui.fused.family import BlockType
+from lorasafe.comfyui.fused.host_block import HostBlock
 from lorasafe.comfyui.fused.leaves import LeafRunner
+from lorasafe.comfyui.fused.modules import UnknownError, class_name, submodule
 from lorasafe.comfyui.fused.ways import Planned
 from lorasafe.comfyui.host import casting
 from lorasafe.comfyui.weights.norms import norm_vector
@@ -45,13 +48,20 @@ class Prepared:
         self._plan, self._executor, self._reported = plan, executor, False
         self._vectors = [(name, submodule(self._block, path), part) for name, (path, part) in program.vectors.items()]
         self._activations, self._chunked = program.activations, program.chunked
+        assert runner.type is not None
+        style, home = runner.type.attention, runner.type.host_module
+        self._attentions = {name: Attention(it, style, self._block, home) for name, it in program.attentions.items()}
         self._sites = tuple(
             leaves[leaf.path].site(executor, leaf, plan.autotune) if leaf.native else None for leaf in plan.leaves
         )
 
-    def compute(self, x: Tensor, inputs: dict[str, Tensor], functions: Functions, spans: Spans | None) -> list[Tensor]:
+    def compute(
+        self, x: Tensor, block_call: BlockCall, inputs: dict[str, Tensor], spans: Spans | None, functions: Functions
+    ) -> list[Tensor]:
         def call(is_module: bool, name: str, arguments: list[Tensor]) -> Tensor:
             if not is_module:
+                if attention := self._attentions.get(name):
+                    return as_rows(attention.run(block_call, x.shape[:-2].numel(), inputs, *arguments), x)
                 return as_rows(functions[name](*arguments), x)
             # A family may give its program other axes than the host's block has. A module's hooks expect the host's.
             module, (given,) = submodule(self._block, name), arguments
@@ -159,7 +169,7 @@ class BlockRunner(inspection.Swapped):
         try:
             if self._known is None:
                 raise UnknownError(f"unknown block class {type(self.block).__name__}")
-            call = BlockCall(self._known, args, kwargs)
+            call = self._known.call(args, kwargs)
             x, call.variant = self._known.type.read(call)
         except UnknownError as error:
             self.falls_back(str(error), args, kwargs)
@@ -168,7 +178,7 @@ class BlockRunner(inspection.Swapped):
         prepared = self._prepare(x, call.variant, chunked, None, call.given)
         if prepared is None:
             return None
-        call.compute = functools.partial(prepared.compute, x)
+        call.program = functools.partial(prepared.compute, x)
         return call
 
     def _look_again(self) -> None:

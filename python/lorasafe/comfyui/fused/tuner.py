@@ -196,7 +196,7 @@ def _is_patched(planned: Planned) -> bool:
     """Whether running the block's `forward` would call foreign code, which may count its calls or keep their values."""
     known = planned.known
     homes = {known.namespace, *(module for module, _ in known.rope)}
-    names = (*known.type.host_functions, "optimized_attention", "optimized_attention_masked")
+    names = (*known.type.called_functions, "optimized_attention", "optimized_attention_masked")
     functions = [vars(home)[name] for home in homes for name in names if name in vars(home)]
     functions += [function for module in known.block.modules() for function in _weight_functions(module)]
     altered = any(module["hooked"] or module["replaced"] for module in planned.modules[1:])

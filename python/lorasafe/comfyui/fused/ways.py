@@ -10,7 +10,7 @@ from lorasafe.engine.tuning import FUSED
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from lorasafe.comfyui.fused.calls import HostBlock
+    from lorasafe.comfyui.fused.host_block import HostBlock
     from lorasafe.comfyui.fused.leaves import LeafRunner
     from lorasafe.comfyui.fused.runner import BlockRunner
     from lorasafe.comfyui.host.layer_calls import Around

@@ -1,6 +1,6 @@
 //! Checks that a program makes sense, and finds the shape of each value.
 
-use super::{Kind, Operation, Program, Value};
+use super::{Attention, AttentionKind, Kind, Operation, Program, Value};
 use crate::region::{Rope, is_head_size, serves_columns};
 use crate::{Error, Result};
 
@@ -159,6 +159,17 @@ impl Known<'_> {
             Operation::Module { x, result, .. } => {
                 let (x, result) = (self.tokens(x)?, self.tokens(result)?);
                 ensure(x.stream == result.stream, "its result is on another stream").map(|()| result)
+            }
+            Operation::Attend { q, k, v, attention: Attention { ref name, heads, key_heads, kind, .. } } => {
+                let (q, k) = (self.tokens(q)?, self.like(v, Kind::Tokens, self.tokens(k)?)?);
+                let head = q.width.checked_div(heads).filter(|head| head * heads == q.width);
+                let fits = head.is_some_and(|head| head.checked_mul(key_heads) == Some(k.width));
+                ensure(fits && heads.is_multiple_of(key_heads), "its heads do not fit q, k and v")?;
+                let is_named =
+                    |it: &Operation| matches!(it, Operation::Attend { attention, .. } if attention.name == *name);
+                ensure(!self.program.operations[..self.shapes.len()].iter().any(is_named), "its name is taken")?;
+                let is_self = kind == AttentionKind::SelfAttention;
+                ensure(is_self == (q.stream == k.stream), "its kind does not fit the streams of q and k").map(|()| q)
             }
             Operation::Host { ref arguments, stream, width, .. } => {
                 arguments.iter().try_for_each(|&argument| self.tokens(argument).map(drop))?;

@@ -135,11 +135,11 @@ impl<'a> Fuser<'a> {
             }
             Operation::Part { x, stream } => Place { stream, ..self.place(x)? },
             Operation::Join { ref parts, .. } => self.join(parts, shape)?,
+            Operation::Attend { q, k, v, ref attention } => {
+                self.call_on_sequences(Callee::Attention(attention.clone()), &[q, k, v], shape)?
+            }
             Operation::Host { ref name, ref arguments, .. } => {
-                let (callee, arguments) = (Callee::Function(name.clone()), self.places_of(arguments)?);
-                let result = self.buffer(shape, Origin::Returned { writable: false });
-                self.fused.steps.push(Step::Call { callee, arguments, result });
-                result
+                self.call_on_sequences(Callee::Function(name.clone()), arguments, shape)?
             }
             Operation::Module { ref path, x, .. } => self.call(value, path, x, (0, shape.width))?,
             Operation::Linear { ref path, x, first, outputs, .. } if self.is_called(path) => {
@@ -166,6 +166,14 @@ impl<'a> Fuser<'a> {
         let out = self.buffer(shape, Origin::Own);
         self.fused.steps.push(Step::Region { before, leaf, after: After::Store { out } });
         out
+    }
+
+    /// Calls attention or a family's function. Other code may keep what it returns, so that is never overwritten.
+    fn call_on_sequences(&mut self, callee: Callee, arguments: &[Value], shape: Shape) -> Result<Place> {
+        let (arguments, result) =
+            (self.places_of(arguments)?, self.buffer(shape, Origin::Returned { writable: false }));
+        self.fused.steps.push(Step::Call { callee, arguments, result });
+        Ok(result)
     }
 
     /// Calls a module, and copies the columns of `value` out of all that it returns.

@@ -66,6 +66,31 @@ pub enum Role {
     Mlp,
 }
 
+/// Whose tokens an attention's keys and values are.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+pub enum AttentionKind {
+    /// Those of the queries' own stream.
+    #[serde(rename = "self")]
+    SelfAttention,
+    /// Those of another stream, such as the prompt's.
+    #[serde(rename = "cross")]
+    CrossAttention,
+}
+
+/// The form of an [`Operation::Attend`]. Which function computes it is decided on each call.
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Attention {
+    /// No other attention of the program has it.
+    pub name: String,
+    pub heads: usize,
+    /// Of k, and of v. Each serves `heads / key_heads` neighbouring heads of q.
+    pub key_heads: usize,
+    /// Whether the call brings a mask.
+    pub masked: bool,
+    pub kind: AttentionKind,
+}
+
 /// Unless it says otherwise, an operation works on each token by itself.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(tag = "operation", rename_all = "snake_case", deny_unknown_fields)]
@@ -167,7 +192,14 @@ pub enum Operation {
         x: Value,
         result: Value,
     },
-    /// Whatever the family's function `name` makes of whole sequences: attention, or a foreign patch.
+    /// `softmax(q · kᵀ / √head + mask) · v` for each head, over whole sequences. It has the shape of `q`.
+    Attend {
+        q: Value,
+        k: Value,
+        v: Value,
+        attention: Attention,
+    },
+    /// Whatever the family's function `name` makes of whole sequences, such as a foreign patch.
     Host {
         name: String,
         arguments: Vec<Value>,
@@ -195,6 +227,7 @@ impl Operation {
             | Self::Beside { left: x, right: other }
             | Self::Multiply { left: x, right: other } => vec![x, other],
             Self::Modulate { x, scale, shift } => [x, scale].into_iter().chain(shift).collect(),
+            Self::Attend { q, k, v, .. } => vec![q, k, v],
             Self::Join { parts: ref values, .. } | Self::Host { arguments: ref values, .. } => values.clone(),
         }
     }

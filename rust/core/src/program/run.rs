@@ -182,7 +182,7 @@ impl<T: Clone> Run<'_, T> {
                     host.call(callee, arguments.iter().map(|&it| self.slice(it, tokens(it))).collect())?;
                 let (like, shape) = (self.memory.like, [self.memory.like.batch, self.tokens.len(), result.width]);
                 if (view.shape(), view.dtype, view.device) != (shape, like.dtype, like.device) {
-                    let (Callee::Module(name) | Callee::Function(name)) = callee;
+                    let name = callee.name();
                     return Err(Error::Input(format!(
                         "{name} returned {:?} on {}, where the block needs {shape:?} on {}. Check the nodes that patch it.",
                         view.shape(),

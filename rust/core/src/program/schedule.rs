@@ -48,7 +48,7 @@ pub(super) struct Life {
 /// The memory in use during one step, for planners. Sizes count values, for one entry of the batch.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Stage {
-    /// The host function that runs, if one does.
+    /// The attention or the family's function that runs, if one does.
     pub function: Option<String>,
     /// In all buffers, the call's own inputs aside.
     pub held: usize,
@@ -91,7 +91,8 @@ impl Schedule {
     /// Each step in a few words, for logs and tests.
     pub fn outline(&self) -> Vec<String> {
         let line = |step: &Step| match step {
-            Step::Call { callee: Callee::Module(name) | Callee::Function(name), .. } => format!("call {name}"),
+            Step::Call { callee: Callee::Attention(_), .. } => "attend".into(),
+            Step::Call { callee, .. } => format!("call {}", callee.name()),
             Step::Region { before, leaf, after } => {
                 format!("{} > {} > {}", before.name(), if leaf.is_some() { "leaf" } else { "-" }, after.name())
             }
@@ -138,7 +139,9 @@ impl Schedule {
             });
             let mut stage = Stage { function: None, held: held.sum(), rows, leaf_inputs: 0, leaf_outputs: 0 };
             match step {
-                Step::Call { callee: Callee::Function(name), .. } => stage.function = Some(name.clone()),
+                Step::Call { callee, .. } if step.takes_whole_sequences() => {
+                    stage.function = Some(callee.name().into())
+                }
                 Step::Region { before, leaf: Some(leaf), .. } => {
                     (stage.leaf_inputs, stage.leaf_outputs) =
                         (before.width_by(|place| place.width), leaf.outputs.len());

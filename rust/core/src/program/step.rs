@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Kind;
+use super::{Attention, Kind};
 use crate::region::{After, Before};
 
 /// Memory for the tokens of one stream, or one of the call's inputs.
@@ -40,6 +40,15 @@ pub enum Callee {
     Module(String),
     /// The family's function of this name. It takes whole sequences.
     Function(String),
+    /// It takes whole sequences: q, k and v.
+    Attention(Attention),
+}
+
+impl Callee {
+    pub fn name(&self) -> &str {
+        let (Self::Module(name) | Self::Function(name) | Self::Attention(Attention { name, .. })) = self;
+        name
+    }
 }
 
 /// A native leaf in a region.
@@ -99,7 +108,7 @@ impl Step {
     }
 
     pub fn takes_whole_sequences(&self) -> bool {
-        matches!(self, Self::Call { callee: Callee::Function(_), .. })
+        matches!(self, Self::Call { callee: Callee::Function(_) | Callee::Attention(_), .. })
     }
 }
 

@@ -1,0 +1,38 @@
+"""Finds things in a live block. Like the families' files, this imports neither torch nor ComfyUI."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+class UnknownError(Exception):
+    """A block or a call that its family does not understand. The message is the reason for the report."""
+
+
+def class_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def submodule(module: Any, path: str) -> Any:
+    """The submodule at `path`, or `None`."""
+    for name in path.split("."):
+        module = module._modules.get(name) if module is not None else None
+    return module
+
+
+def require_head(head: int, size: int) -> None:
+    if head != size:
+        raise UnknownError(f"head size {head}")
+
+
+def outputs_of(block: Any, path: str, if_absent: int | None = None) -> int:
+    """The width of a leaf, for a block that keeps no note of it. It sees through one wrapper around the leaf.
+
+    `if_absent` is for an MLP's leaves: one that other code has replaced is called as a whole, whatever its width.
+    """
+    if (leaf := submodule(block, path)) is None and if_absent is not None:
+        return if_absent
+    widths = (getattr(module, "out_features", None) for module in (() if leaf is None else leaf.modules()))
+    if (width := next(filter(None, widths), None)) is None:
+        raise UnknownError(f"replaced {path}")
+    return int(width)
