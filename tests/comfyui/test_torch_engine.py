@@ -156,6 +156,20 @@ def test_a_patch_added_changed_and_removed(long_lived, case, channel):
         previous = expected
 
 
+def test_a_newer_hosts_question_about_fp16_accumulation_breaks_no_graph(graphs, monkeypatch):
+    def wanted(_):
+        return getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)
+
+    monkeypatch.setattr(comfy.ops, "_fp16_linear_wanted", wanted, raising=False)
+    base = build("wan")
+    ffn = base.model.diffusion_model.blocks[0].ffn
+    ffn.register_forward_hook(lambda _, given, output: output * (2 - comfy.ops._fp16_linear_wanted(given[0])))
+    ours = on_torch(base, compile_transformer_only=True, fullgraph=True)
+    for _ in range(2):
+        assert relative_error(sample(ours, steps=2), sample(base, steps=2)) < TOLERANCE
+    assert len(graphs) == 1 and comfy.ops._fp16_linear_wanted is wanted
+
+
 def test_it_compiles_lazily_and_once_and_leaves_nothing_behind(graphs, monkeypatch):
     compiler.compiler_for.cache_clear()
     for name in ("__init__", "__setstate__"):  # As in a new process, where Dynamo has yet to wrap these.

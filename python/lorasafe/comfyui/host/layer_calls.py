@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import comfy.ops
+import torch
 from torch import Tensor
 
 from lorasafe.comfyui.host.swaps import cover
@@ -64,6 +65,13 @@ def honour_force_forward(undo: ExitStack) -> None:
         return linear(activations[input_act](x))
 
     cover(undo, comfy.ops, "linear_input_act", linear_input_act)
+
+
+def call_float_layers_when_traced(undo: ExitStack) -> None:
+    """`linear_input_act` asks torch whether fp16 accumulation is on, and Dynamo cannot trace that question."""
+    host = getattr(comfy.ops, "_fp16_linear_wanted", None)
+    if host is not None:
+        cover(undo, comfy.ops, "_fp16_linear_wanted", lambda x: not torch.compiler.is_compiling() and host(x))
 
 
 def call_with(linear: Any, x: Tensor, around: Around) -> Tensor:

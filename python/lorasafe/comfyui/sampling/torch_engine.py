@@ -21,6 +21,7 @@ from torch.nn import Module
 from lorasafe.comfyui import families
 from lorasafe.comfyui.host import methods
 from lorasafe.comfyui.host.allocations import planner_is_on
+from lorasafe.comfyui.host.layer_calls import call_float_layers_when_traced
 from lorasafe.comfyui.host.layer_classes import share_classes
 from lorasafe.comfyui.host.swaps import cover
 from lorasafe.comfyui.sampling.request import TORCH_KEY
@@ -119,6 +120,7 @@ class _Call:
         if self._settings.backend == "inductor" and self._settings.engine != "auto":
             _check_toolchain(self._device)
         share_classes(self._undo, self._modules.values())
+        call_float_layers_when_traced(self._undo)
         untraced = self._keep_outside(paths)
         for module in self._modules.values():
             if isinstance(vars(module).get("forward"), functools.partial):
