@@ -7,14 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
+from lorasafe.reasons import WON, explained
+
 OPTION = "lorasafe_report"
 """The key of the running report in `transformer_options`."""
 
 PLACED = "placed as follows"
 """Starts the note that holds a placement's table."""
-
-WON = "it won the trials on this device"
-"""The one reason in `host_blocks` that costs no speed."""
 
 _lock = threading.Lock()  # With several GPUs, each has a thread, and they share the run's report.
 _last: Report | None = None
@@ -116,7 +115,7 @@ class Report:
             return f"{first} Not timed against plain ComfyUI: {self.unmeasured}." if self.unmeasured else first
         ratio, timed, blocks, tokens, advice = self.speed
         share = f"all {blocks} blocks" if timed == blocks > 1 else f"{timed} of {_count(blocks, 'block')}"
-        covers = f"{share}, without attention, from trials on up to {_count(tokens, 'token')}"
+        covers = f"{share}, without attention, timed on up to {_count(tokens, 'token')}"
         covers += "; ComfyUI's ran with no LoRA" * bool(self.branches)
         if advice is None:
             return f"{first} Measured here: {ratio:.2f}× the speed of plain ComfyUI's blocks ({covers})."
@@ -126,15 +125,18 @@ class Report:
         """The details that follow the headline."""
         lines = []
         if self.engine == "rust":
-            lines.append(f"{_count(len(self.fused), 'leaf', 'leaves')} fused")
+            lines.append(f"{_count(len(self.fused), 'layer')} fused")
         elif self.engine == "torch":
             lines.append(f"{_count(len(self.fused), 'module')} compiled by torch")
-        return lines + self.lora_lines() + self._on_the_host() + self.notes
+        unfused = _left_to_comfyui(self.host_blocks, "block") + _left_to_comfyui(self.host_leaves, "layer")
+        return lines + self.lora_lines() + unfused + self.notes
 
     def lora_lines(self) -> list[str]:
-        branches = f", as a branch on {_count(len(self.branches), 'layer')}" if self.branches else ""
+        branches = f", beside the weights of {_count(len(self.branches), 'layer')}" if self.branches else ""
         applied = [f"{_count(self.loras, 'LoRA')} applied{branches}"] if self.loras else []
-        return applied + self.idle + _fates(self.merged, "merged", "layer") + self._inexact()
+        return (
+            applied + self.idle + _fates(self.merged, "with LoRAs merged into the weights", "layer") + self._inexact()
+        )
 
     def lora_headline(self) -> str:
         """How the LoRAs acted, in one plain sentence."""
@@ -146,7 +148,7 @@ class Report:
     def warnings(self) -> set[str]:
         """Those of `lines` that say that the image or the speed may not be what the user asked for."""
         slower = {reason: paths for reason, paths in self.host_blocks.items() if reason != WON}
-        return {*self._inexact(), *_fates(slower, "on the host", "block"), *self.cautions}
+        return {*self._inexact(), *_left_to_comfyui(slower, "block"), *self.cautions}
 
     def _inexact(self) -> list[str]:
         lines = _fates(self.skipped, "with a patch left out", "layer")
@@ -159,20 +161,20 @@ class Report:
             lines.append(f"merging rounded the patches of {layers} to 8 bits or fewer, which adds noise")
         return lines
 
-    def _on_the_host(self) -> list[str]:
-        blocks = _fates(self.host_blocks, "on the host", "block")
-        return blocks + _fates(self.host_leaves, "on the host", "leaf", "leaves")
-
     def __str__(self) -> str:
         return "; ".join(self.lines())
 
 
-def _fates(groups: dict[str, set[str]], fate: str, *names: str) -> list[str]:
-    return [f"{_count(len(paths), *names)} {fate}: {reason}" for reason, paths in groups.items()]
+def _fates(groups: dict[str, set[str]], fate: str, noun: str) -> list[str]:
+    return [f"{_count(len(paths), noun)} {fate}: {reason}" for reason, paths in groups.items()]
 
 
-def _count(number: int, one: str, many: str | None = None) -> str:
-    return f"{number} {one if number == 1 else many or one + 's'}"
+def _left_to_comfyui(groups: dict[str, set[str]], noun: str) -> list[str]:
+    return [f"{_count(len(paths), noun)} left to ComfyUI, since {explained(why)}" for why, paths in groups.items()]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def note(transformer_options: Mapping[str, Any], text: str) -> None:

@@ -30,8 +30,8 @@ def measure(case, *names, waits=False):
 def test_rounding_a_lora_into_fp8_is_marked_and_ours_is_not():
     rows = measure(CASE, "eager", "ours", "ours-strict", waits=True)
     assert [row.wrong for row in rows.values()] == [True, False, False]
-    assert rows["ours"].note.startswith("10 leaves fused; 1 LoRA applied")
-    assert rows["ours-strict"].note.startswith("6 leaves fused")
+    assert rows["ours"].note.startswith("10 layers fused; 1 LoRA applied")
+    assert rows["ours-strict"].note.startswith("6 layers fused")
     for row in rows.values():
         assert len(row.times) == 2
         assert None not in (row.first_run, row.new_size, row.new_strength, row.peak_bytes, row.share)
@@ -86,7 +86,7 @@ def test_stacks():
 def test_overhead():
     table = overhead.measure(CASE, Method((), 1, 3))
     assert [len(row.times) for row in table.rows] == [2, 2]
-    assert "10 leaves fused" in table.rows[1].note
+    assert "10 layers fused" in table.rows[1].note
 
 
 def test_branches(monkeypatch):
@@ -95,7 +95,7 @@ def test_branches(monkeypatch):
         pytest.skip("this ComfyUI has no int8")
     monkeypatch.setattr(branches, "MODELS", {"Wan": family})
     rows = branches.measure(CASE, Method((), 1, 1)).rows
-    assert rows[2].note == "4 LoRAs applied, as a branch on 10 layers"
+    assert rows[2].note == "4 LoRAs applied, beside the weights of 10 layers"
     assert [row.new_strength is not None for row in rows] == [False, True, False, True]
 
 
@@ -104,7 +104,7 @@ def test_families(monkeypatch):
     table = families.measure(replace(CASE, model="qwen"), Method(("eager", "ours"), 2, 1))
     eager, ours = table.rows
     assert len(eager.times) == len(ours.times) == 2 and not ours.wrong and 0 < ours.error < 0.05
-    assert "12 leaves fused" in ours.note and "attention is" in table.notes[-1]
+    assert "12 layers fused" in ours.note and "attention is" in table.notes[-1]
 
 
 @pytest.mark.parametrize("name", activations.NARROW)

@@ -172,10 +172,13 @@ def test_the_report_is_one_line_and_debug_adds_the_plan(caplog):
 
     (line,) = logged()
     assert line.startswith("LoRA-Safe Compile: Fused blocks with exact LoRAs: ") and "s a step." in line
-    assert line.endswith(". 8 leaves fused; 1 LoRA applied, as a branch on 1 layer; 2 leaves on the host: forward hook")
+    assert line.endswith(
+        ". 8 layers fused; 1 LoRA applied, beside the weights of 1 layer; 2 layers left to ComfyUI, since another node "
+        "hooks into the layer (the image is right, and bypassing that node brings full speed)"
+    )
     plan = "\n".join(logged(debug_torch_logs=True))
-    assert "single_blocks.0.linear1: native, float32 weights, widened matmul, LoRA branch" in plan
-    assert "double_blocks.0.txt_attn.proj: on the host: forward hook" in plan
+    assert "single_blocks.0.linear1: fused, float32 weights, widened matmul, LoRA beside them" in plan
+    assert "double_blocks.0.txt_attn.proj: left to ComfyUI: forward hook" in plan
 
 
 @pytest.mark.parametrize("size", [1, 4, 16])

@@ -112,8 +112,8 @@ def assert_fused_and_right(server, case, ours, plain):
     assert relative_error(latent(run), exact) < limit
     assert any(path.suffix in (".png", ".mp4") and path.exists() for path in run.files.values())
     for key in (key for key, node in ours.items() if node["class_type"] == COMPILE):
-        assert int(re.search(r"(\d+) leaves fused", run.texts[key])[1]) >= case.leaves
-        assert "on the host" not in run.texts[key]
+        assert int(re.search(r"(\d+) layers fused", run.texts[key])[1]) >= case.leaves
+        assert "left to ComfyUI" not in run.texts[key]
     return exact
 
 

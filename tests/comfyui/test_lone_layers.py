@@ -11,7 +11,7 @@ from lorasafe.engine.executor import Executor
 from lorasafe.lab.comfyui import zoo
 from lorasafe.lab.comfyui.seeded import with_lora
 from lorasafe.lab.seeded import noise, relative_error
-from lorasafe.report import WON, last_report
+from lorasafe.report import last_report
 from stacking import stacked
 from test_cuda_models import gpu  # noqa: F401
 
@@ -119,7 +119,7 @@ def test_the_faster_matmul_runs_a_lone_layer_and_the_choice_is_kept(costs, slowe
     launches.clear()
     assert torch.equal(zoo.sample(WAN, ours, steps=1), first) and not costs["runs"]
     assert len(launches) == (1 if slower == "fused" else 3)  # The modulation has one token, and no contest.
-    assert any(WON in note for note in last_report().notes) == (slower == "fused")
+    assert any("faster on this device" in note for note in last_report().notes) == (slower == "fused")
 
 
 def test_a_lone_layer_that_we_get_wrong_goes_to_comfyui(costs, monkeypatch):
@@ -127,7 +127,7 @@ def test_a_lone_layer_that_we_get_wrong_goes_to_comfyui(costs, monkeypatch):
     monkeypatch.setattr(Executor, "run_leaf", lambda self, site, x, out, tune: run(self, site, 2 * x, out, tune))
     expected = zoo.sample(WAN, with_lora(base, file), steps=1)
     assert relative_error(zoo.sample(WAN, stacked(base, file), steps=1), expected) < TOLERANCE
-    assert any("our matmul failed its trial" in note for note in last_report().notes)
+    assert any("ours failed its check" in note for note in last_report().notes)
 
 
 def test_the_layers_of_fused_blocks_hold_no_contest_of_their_own(costs):

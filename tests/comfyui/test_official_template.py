@@ -61,7 +61,7 @@ def test_every_block_leaf_is_native_and_the_latent_is_nearer_the_exact_one_than_
     )
     ours, plain, exact = (server.run(graph) for graph in (with_our_node(server, int8), int8, wide))
     assert ours.files[find(int8, "SaveImage")].exists()
-    assert f"{leaf_count(spec)} leaves fused" in ours.texts["ours"] and "on the host" not in ours.texts["ours"]
+    assert f"{leaf_count(spec)} layers fused" in ours.texts["ours"] and "left to ComfyUI" not in ours.texts["ours"]
     assert relative_error(latent(ours), latent(exact)) < relative_error(latent(plain), latent(exact))
 
 
@@ -78,6 +78,6 @@ def test_at_the_published_size_every_block_leaf_is_native(server, request):
     graph[find(graph, "CLIPLoader")]["inputs"]["clip_name"] = "wide.safetensors"
     run = server.run(graph)
     print(f"\n{path.stat().st_size / 1e9:.2f} GB, {sum(run.seconds.values()):.0f} s: {run.texts['ours']}")
-    assert f"{leaf_count(spec)} leaves fused" in run.texts["ours"] and "on the host" not in run.texts["ours"]
-    assert f"as a branch on {len(spec.linears())} layers" in run.texts["ours"]
+    assert f"{leaf_count(spec)} layers fused" in run.texts["ours"] and "left to ComfyUI" not in run.texts["ours"]
+    assert f"beside the weights of {len(spec.linears())} layers" in run.texts["ours"]
     assert run.files[find(graph, "SaveImage")].exists() and latent(run).isfinite().all()

@@ -166,7 +166,7 @@ def test_nag_has_its_effect_or_the_budget_is_refused_with_one_that_works():
 
     with pytest.raises(ValueError, match=r"least that would work .* such as NAG") as refusal:
         sample(place(guided, f"{alone / MIB + 1:.0f}MiB"))
-    enough = re.search(r"would work is ([\d.]+ GiB)", str(refusal.value))[1]
+    enough = re.search(r"would work is ([\d.]+ [MG]iB)", str(refusal.value))[1]
     assert relative_error(sample(place(guided, enough)), expected) < 1e-4
     assert APART not in report.last_report().notes
 

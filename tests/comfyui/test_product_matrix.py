@@ -161,7 +161,7 @@ def assert_path(report, names):
         assert report.branches or report.merged
     if "compile" in names:
         assert report.engine == "rust"
-        assert report.fused or report.host_blocks or "every block on the host: " in str(report)
+        assert report.fused or report.host_blocks or "every block left to ComfyUI, since " in str(report)
     if "swap" in names:
         assert any("attention" in line for line in report.lines())
     if "streamed" in names:

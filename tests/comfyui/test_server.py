@@ -67,7 +67,7 @@ def test_example_gives_the_latent_of_stock_nodes(server, name):
     assert relative_error(latent(ours), expected) < TOLERANCE
     assert relative_error(latent(as_shipped), expected) > EFFECT
     report = ours.texts[find(graph, "TorchCompileModel_LoRASafe")]
-    assert f"{leaf_count(Spec(family))} leaves fused" in report and "1 LoRA applied" in report
+    assert f"{leaf_count(Spec(family))} layers fused" in report and "1 LoRA applied" in report
     assert Image.open(ours.files[find(graph, "SaveImage")]).size == (SMALL["width"], SMALL["height"])
 
 
@@ -81,7 +81,7 @@ def test_every_api_workflow_is_run():
 def test_demo(server, tmp_path, capsys):
     demo.compare(server, tmp_path, gpu=False, rounds=1, width=256)
     printed = capsys.readouterr().out
-    assert "12 leaves fused" in printed and "2 LoRAs applied" in printed and "on the host" not in printed
+    assert "12 layers fused" in printed and "2 LoRAs applied" in printed and "left to ComfyUI" not in printed
     assert len(re.findall(r"\d+ ms \(", printed)) == 4 and "of plain ComfyUI's" in printed
     plain, ours = map(float, re.search(r"exact LoRA +(\S+) +(\S+)", printed).groups())
     assert ours < TOLERANCE and 10 * TOLERANCE < plain < 0.1
@@ -101,7 +101,7 @@ def test_old_api_prompts_run(server, later):
     node = find(graph, "TorchCompileModel_LoRASafe")
     first = {name: graph[node]["inputs"][name] for name in ("model", "backend", "mode", "fullgraph", "dynamic")}
     graph[node]["inputs"] = first | later
-    assert f"{leaf_count(Spec(), strict=True)} leaves fused" in server.run(graph).texts[node]
+    assert f"{leaf_count(Spec(), strict=True)} layers fused" in server.run(graph).texts[node]
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ def test_the_cheapest_way_runs_with_an_exact_lora_and_its_speed_is_reported(cloc
     assert relative_error(first, expected) < TOLERANCE and torch.equal(state, torch.get_rng_state())
     assert way_taken() == cheapest and last_report().tuning_seconds > 0
     assert not last_report().merged and last_report().branches == set(SPEC.linears())
-    measured = "Measured here: 1.60× the speed of plain ComfyUI's blocks (all 3 blocks, without attention, from"
+    measured = "Measured here: 1.60× the speed of plain ComfyUI's blocks (all 3 blocks, without attention, timed"
     assert measured in last_report().headline()
     assert last_report().headline().startswith("ComfyUI's own" if cheapest == "host_block" else "Fused blocks")
 
@@ -101,7 +101,7 @@ def test_the_cheapest_way_runs_with_an_exact_lora_and_its_speed_is_reported(cloc
     [
         ({}, False, "matmul=int8, which is lossy"),
         ({}, True, "lora_mode=merge"),
-        ({"matmul": "int8"}, False, "loading the model as int8, with QuantisedModelLoader_LoRASafe"),
+        ({"matmul": "int8"}, False, "loading the model as int8, with our quantising model loader"),
         ({"compile_transformer_only": True}, False, "turning compile_transformer_only off"),
     ],
 )
@@ -190,11 +190,11 @@ def test_a_failed_allocation_skips_that_way_and_any_other_error_keeps_the_defaul
 
     clock.costs, clock.before = {"host_block": 1, "host_leaves": 5}, failing(KeyError("odd"))
     sample(compiled(patched()))
-    assert way_taken() == "fused" and "the trials could not run (KeyError" in last_report().headline()
+    assert way_taken() == "fused" and "the timing could not run (KeyError" in last_report().headline()
     clock.before = failing(torch.OutOfMemoryError("full"))
     sample(compiled(patched()))
     assert way_taken() == "host_leaves"
-    assert "ComfyUI's block was left out of the trials: there was not enough memory for it" in last_report().notes
+    assert "ComfyUI's block could not be timed: there was not enough memory for it" in last_report().notes
 
 
 def test_a_moment_without_memory_is_not_held_against_the_default_for_good(clock):
@@ -204,7 +204,7 @@ def test_a_moment_without_memory_is_not_held_against_the_default_for_good(clock)
 
     clock.costs, clock.before = {"fused": 1}, full
     sample(compiled(model(SPEC)))
-    assert way_taken() == "fused" and "the trials could not run (OutOfMemoryError" in last_report().headline()
+    assert way_taken() == "fused" and "the timing could not run (OutOfMemoryError" in last_report().headline()
     clock.before = lambda way: None
     sample(compiled(model(SPEC)))
     assert way_taken() == "fused" and last_report().speed.ratio == pytest.approx(10)
@@ -217,7 +217,7 @@ def test_the_headline_does_not_blame_the_budget_where_comfyuis_block_had_no_memo
 
     clock.before = full
     sample(compiled(model(SPEC)))
-    assert "against plain ComfyUI: ComfyUI's block was left out of the trials: there was" in last_report().headline()
+    assert "against plain ComfyUI: ComfyUI's block could not be timed: there was" in last_report().headline()
 
 
 def test_a_files_input_scale_that_clips_the_seeded_tokens_is_not_blamed_on_the_fused_block():
@@ -268,7 +268,7 @@ def test_on_cuda_the_hosts_block_or_plain_launches_can_win_too(clock, on_emulato
         clock.costs = {cheapest: 1}
         assert relative_error(sample(compiled(patcher, **inputs), steps=3), sample(patcher, steps=3)) < TOLERANCE
         assert way_taken() == cheapest.replace("ungraphed", "fused") and "replays" not in str(last_report())
-    assert "plain launches ran in place of CUDA graphs" in str(last_report())
+    assert "no CUDA graphs ran, since this device is faster without them" in str(last_report())
 
 
 @pytest.mark.parametrize(
@@ -276,7 +276,7 @@ def test_on_cuda_the_hosts_block_or_plain_launches_can_win_too(clock, on_emulato
     [
         ({"refuse": " 22x640x128"}, False, "cuBLASLt did not run at 640x128: it was refused"),
         ({"spoil": " 22x640x128"}, True, "cuBLASLt did not run at 640x128: its result was off"),
-        ({"spoil": " 22x640x128"}, False, "the fused block was left out of the trials: its result was off"),
+        ({"spoil": " 22x640x128"}, False, "the fused block could not be timed: its result was off"),
     ],
 )
 def test_a_route_that_fails_only_at_the_real_shape_is_dropped_and_the_image_is_right(on_emulator, fault, lora, said):
@@ -285,7 +285,7 @@ def test_a_route_that_fails_only_at_the_real_shape_is_dropped_and_the_image_is_r
     assert relative_error(sample(compiled(patcher), steps=1), sample(patcher, steps=1)) < TOLERANCE
     assert said in str(last_report())
     if "trials" in said:
-        with pytest.raises(ValueError, match="the fused block failed its trial"):
+        with pytest.raises(ValueError, match="the fused block failed its check"):
             sample(compiled(patcher, engine="rust"), steps=1)
 
 

@@ -80,7 +80,8 @@ def sample_and_load_between_steps(patcher):
 def test_a_node_that_loads_its_own_model_between_steps_does_not_double_the_lora():
     expected, ours = sample_and_load_between_steps(with_a_lora(plain)), with_a_lora(compiled)
     assert relative_error(sample_and_load_between_steps(ours), expected) < TOLERANCE
-    assert last_report().notes == ["every block on the host: another node loaded the model again during the run"]
+    (note,) = last_report().notes
+    assert note.startswith("every block left to ComfyUI, since another node loaded the model again during the run")
     assert relative_error(sample(ours, steps=3), expected) < TOLERANCE
     assert not last_report().notes
 
@@ -182,7 +183,7 @@ def test_training_on_top_of_a_lora_gives_comfyuis_gradients():
     expected, unpatched = trained(with_a_lora(plain)), trained(model(SPEC))
     assert relative_error(unpatched, expected) > EFFECT
     assert relative_error(trained(with_a_lora(compiled)), expected) < TOLERANCE
-    assert last_report().notes == ["every block on the host: ComfyUI is training"]
+    assert last_report().notes == ["every block left to ComfyUI, since ComfyUI is training (the image is right)"]
 
 
 def _trainable():

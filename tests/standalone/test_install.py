@@ -139,7 +139,7 @@ def test_the_zip_runs_the_demo_on_a_python_like_windows_portable(unzipped, tmp_p
     command = [sys.executable, unzipped, "demo", "--cpu", "--host", "oldest", "--rounds", "1"]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "12 leaves fused" in done.stdout and (tmp_path / "lorasafe-demo/ours.png").is_file()
+    assert "12 layers fused" in done.stdout and (tmp_path / "lorasafe-demo/ours.png").is_file()
 
 
 def test_two_copies_give_one_message(unzipped, installed):

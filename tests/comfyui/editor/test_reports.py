@@ -5,7 +5,7 @@ import re
 
 from .browser import COMPILE, PLACEMENT, STACK, files, graph
 
-RAN = "leaves fused"
+RAN = "layers fused"
 SEEDS = itertools.count(1000)
 
 

@@ -21,7 +21,7 @@ from lorasafe.comfyui.host.allocations import lasting_allocations
 from lorasafe.engine.executor import Executor
 from lorasafe.engine.tensors import DTYPE_NAMES
 from lorasafe.engine.tuning import FUSED, HOST_BLOCK, Choice
-from lorasafe.report import WON, Report
+from lorasafe.report import Report
 from lorasafe.settings import CompileSettings
 
 
@@ -85,8 +85,8 @@ class LayerTuner:
         if choice.winner not in (HOST_BLOCK, None):
             return True
         fault = dict(choice.dropped).get(FUSED)
-        cause = f"our matmul failed its trial: {fault}" if fault else WON
-        report.add_note(f"ComfyUI's matmul ran on some layers, with the exact branch: {cause}")
+        cause = f"ours failed its check: {fault}" if fault else "that is faster on this device"
+        report.add_note(f"ComfyUI's matmul ran on some layers, with exact LoRAs beside it, since {cause}")
         return False
 
     def _question(self, layer: Layer, rank: int) -> str:

@@ -100,13 +100,13 @@ class LeafRunner(inspection.Swapped):
     def site(self, executor: Executor, plan: LeafPlan, autotune: bool) -> NativeSite:
         if self.stack and self.stack.fold:  # Its weight is a new wide tensor at each use.
             plan = plan._replace(matmul="widened", capture="never")
-        storage, branch = self.weight_facts()["storage"], ", LoRA branch" if self.stack else ""
+        storage, branch = self.weight_facts()["storage"], ", LoRA beside them" if self.stack else ""
         if plan.matmul == "int8" and not storage.startswith("int8"):
             self.context.report.add_note(
                 "matmul=int8 quantises weights on every step; loading the model as int8 spares that"
             )
         graph = "" if plan.capture == "never" else ", CUDA graph"
-        self.context.debug(self.path, f"native, {storage} weights, {plan.matmul} matmul{branch}{graph}")
+        self.context.debug(self.path, f"fused, {storage} weights, {plan.matmul} matmul{branch}{graph}")
         lender = _Lender(self, executor, plan.matmul, storage)
         return NativeSite(executor, lender.borrow, self.module.out_features, plan, autotune)
 

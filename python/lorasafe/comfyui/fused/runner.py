@@ -107,7 +107,7 @@ class Prepared:
                 report.fused.add(name)
             elif leaf.fallback:
                 report.add(report.host_leaves, leaf.fallback, name)
-                self._context.debug(name, f"on the host: {leaf.fallback}")
+                self._context.debug(name, f"left to ComfyUI: {leaf.fallback}")
 
 
 class BlockRunner(inspection.Swapped):
@@ -229,6 +229,6 @@ class BlockRunner(inspection.Swapped):
                 plan, executor = context.plan(self.path, facts, described, tuned, x.device)
         if program is None or executor is None or plan.schedule is None:
             context.report.add(context.report.host_blocks, str(plan.fallback), self.path)
-            context.debug(self.path, f"on the host: {plan.fallback}")
+            context.debug(self.path, f"left to ComfyUI: {plan.fallback}")
             return None
         return Prepared(self, program, plan, executor, leaves)

@@ -25,7 +25,8 @@ from lorasafe.engine import tuning
 from lorasafe.engine.executor import Executor
 from lorasafe.engine.plans import Call
 from lorasafe.engine.tuning import FUSED, HOST_BLOCK, UNGRAPHED, WAY_NAMES, WITHOUT_LORAS, Choice
-from lorasafe.report import WON, Report, Speed
+from lorasafe.reasons import WON
+from lorasafe.report import Report, Speed
 from lorasafe.settings import CompileSettings
 
 GAIN = 1.03
@@ -71,7 +72,7 @@ class Tuner(Ways):
         if choice is None or way != HOST_BLOCK:
             return call._replace(way=way)
         fault = dict(choice.dropped).get(FUSED)
-        return call._replace(mismatch=f"the fused block failed its trial: {fault}" if fault else WON)
+        return call._replace(mismatch=f"the fused block failed its check: {fault}" if fault else WON)
 
     def ours_is_faster(self, layer: Layer) -> bool:
         """Where blocks are fused, their contest decides. A few tokens cost too little to be worth one."""
@@ -130,20 +131,20 @@ class Tuner(Ways):
             except comfy.model_management.InterruptProcessingException:
                 raise
             except Exception as error:  # Tuning is never worth a run. A fault that matters shows in the real call.
-                self._why_untimed = f"the trials could not run ({type(error).__name__}: {error})"
+                self._why_untimed = f"the timing could not run ({type(error).__name__}: {error})"
                 report.add_note(f"{type(planned.known.block).__name__} keeps its default way: {self._why_untimed}")
                 return None
         report.tuning_seconds += (time.perf_counter() - start) * trials.have_begun
-        self._why_untimed = "the trials did not fit " + (
-            "their budget, or the placement's"
+        self._why_untimed = "timing would take too " + (
+            "long, or too much of the placement's budget"
             if self._placed
-            else "their budget; mode=max-autotune gives them ten times as long"
+            else "long; mode=max-autotune allows it ten times as long"
         )
         for way, fault in choice.dropped:
-            self._why_untimed = f"{WAY_NAMES[way]} was left out of the trials: {fault}"
+            self._why_untimed = f"{WAY_NAMES[way]} could not be timed: {fault}"
             report.add_note(self._why_untimed)
         if choice.winner == UNGRAPHED:
-            report.add_note("plain launches ran in place of CUDA graphs: they won the trials on this device")
+            report.add_note("no CUDA graphs ran, since this device is faster without them")
         return choice
 
     def _alike(self, path: str) -> int:
@@ -170,8 +171,8 @@ class Tuner(Ways):
         if has_int8 and any(matmul == "widened" for _, matmul in self._forms_run):
             return "matmul=int8, which is lossy"
         if any(matmul == "int8" and not storage.startswith("int8") for storage, matmul in self._forms_run):
-            return "loading the model as int8, with QuantisedModelLoader_LoRASafe"
-        return "a faster attention, with AttentionSwap_LoRASafe"
+            return "loading the model as int8, with our quantising model loader"
+        return "a faster attention, with our attention node"
 
 
 def _stored(executor: Executor) -> _native.BlockTuner:

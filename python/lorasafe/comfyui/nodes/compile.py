@@ -12,23 +12,23 @@ _REQUIRED = ("backend", "mode", "fullgraph", "dynamic")
 _FIRST = ("engine", "lora_mode", "matmul")
 """The editor shows these, and folds the others away."""
 _TOOLTIPS = {
-    "backend": "inductor works everywhere. cudagraphs also replays the qkv regions from CUDA graphs. "
+    "backend": "inductor works everywhere. cudagraphs also replays the qkv layers from CUDA graphs. "
     "cudagraphs and nvfuser need an NVIDIA GPU.",
     "mode": "torch.compile's mode. On the Rust engine, max-autotune searches longer for the fastest way.",
     "fullgraph": "Stop with an error, naming the block and the reason, instead of letting ComfyUI run a part "
     "that cannot be fused.",
     "dynamic": "torch.compile's flag for changing sizes. The Rust engine takes any size without it.",
-    "disable_cudagraphs": "With inductor: turn this off to use CUDA graphs. They hold the qkv regions only.",
-    "compile_transformer_only": "Fuse only the attention leaves, not the MLPs. "
-    "On torch.compile: those leaves of Flux, and each transformer block of any other model.",
-    "debug_torch_logs": "Print how each leaf runs, or on the torch engine, torch's compile logs. "
+    "disable_cudagraphs": "With inductor: turn this off to use CUDA graphs. They hold the qkv layers only.",
+    "compile_transformer_only": "Fuse only attention's layers, not the MLPs. "
+    "On torch.compile: those layers of Flux, and each transformer block of any other model.",
+    "debug_torch_logs": "Print how each layer runs, or on the torch engine, torch's compile logs. "
     "A TORCH_LOGS that is already set wins.",
     "skip_dynamic_cudagraphs": "Capture no CUDA graph while sizes or weight addresses keep changing.",
-    "allow_flux_inferred_targets": "With compile_transformer_only: add the MLP leaves, and leaves found by pattern "
+    "allow_flux_inferred_targets": "With compile_transformer_only: add the MLP layers, and layers found by pattern "
     "in Flux variants. Ignored while CUDA graphs are on.",
     "fallback_to_full_model_if_no_targets": "If compile_transformer_only finds nothing to compile: compile the "
     "whole model, instead of skipping with a warning.",
-    "engine": "auto uses the Rust executor for the families that it fuses, on a CPU or NVIDIA GPU, and "
+    "engine": "auto uses our fused kernels for the models that they cover, on a CPU or NVIDIA GPU, and "
     "torch.compile, where it can run, for the rest. rust and torch stop with an error where they cannot run.",
     "lora_mode": "branch runs LoRAs beside the weights: exact on int8, fp8 and GGUF, and a new strength is "
     "instant. merge folds them in once. auto picks for each layer.",

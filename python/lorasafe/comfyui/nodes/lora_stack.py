@@ -55,7 +55,7 @@ class LoRAStack:
     RETURN_NAMES = ("MODEL", "CLIP", "report")
     OUTPUT_TOOLTIPS = (
         "The model with the LoRAs.",
-        "The text encoders with the LoRAs, if `clip` is connected.",
+        "The text encoders with the LoRAs, if clip is connected.",
         "Each file's format, rank and scale, and the layers that it matched and did not.",
     )
 

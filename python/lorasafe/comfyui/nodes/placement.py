@@ -8,10 +8,10 @@ from lorasafe import native
 from lorasafe.comfyui.nodes import CATEGORY
 
 BUDGETS = (
-    "The most memory to use on each device. `auto` is every GPU's free memory less a reserve. Otherwise one budget "
-    "per GPU, as in `16GiB; 80%`, or by name, as in `cuda:1=15.5; cuda:0=auto`. The first device runs the sampler."
+    "The most memory to use on each device. auto is every GPU's free memory less a reserve. Otherwise one budget "
+    'per GPU, as in "16GiB; 80%", or by name, as in "cuda:1=15.5; cuda:0=auto". The first device runs the sampler.'
 )
-TEXT_ENCODERS = "Where the text encoders run: `auto` (the first device), a device, or `t5xxl=cpu; clip_l=cuda:0`."
+TEXT_ENCODERS = 'Where the text encoders run: auto (the first device), a device, or "t5xxl=cpu; clip_l=cuda:0".'
 
 
 class Placement:
@@ -25,7 +25,10 @@ class Placement:
     def INPUT_TYPES(cls) -> dict[str, Any]:
         return {
             "required": {
-                "model": ("MODEL", {"tooltip": "A model of any family that the Rust engine fuses."}),
+                "model": (
+                    "MODEL",
+                    {"tooltip": "A model that the compile node fuses, such as Flux, Wan or Qwen-Image."},
+                ),
                 "budgets": ("STRING", {"default": "auto", "tooltip": BUDGETS}),
             },
             "optional": {

@@ -24,6 +24,7 @@ from lorasafe.comfyui.sampling import unused
 from lorasafe.comfyui.sampling.layers import Layers, compute_dtype
 from lorasafe.comfyui.sampling.ranges import RangeFollower
 from lorasafe.comfyui.sampling.state import Owner, Ownership
+from lorasafe.reasons import explained
 from lorasafe.report import Report
 from lorasafe.settings import CompileSettings
 
@@ -37,7 +38,7 @@ def cannot_fuse(settings: CompileSettings | None, report: Report, reason: str) -
     if settings and (settings.fullgraph or settings.engine == "rust"):
         raise ValueError(f"The model cannot be fused: {reason}. Remove that node, or the compile node.")
     if settings:
-        report.warn(f"every block on the host: {reason}")
+        report.warn(f"every block left to ComfyUI, since {explained(reason)}")
 
 
 class ModelRunner:

@@ -155,7 +155,7 @@ class _Call:
         captured = {
             path for path in paths if may_capture(path, self._settings, self._roles) and self._is_as_loaded(path)
         }
-        reason = _why_no_capture(self._device) if captured else "they hold only Flux's own qkv leaves"
+        reason = _why_no_capture(self._device) if captured else "they hold only Flux's own qkv layers"
         if reason:
             self._report.add_note(f"no CUDA graphs: {reason}")
         return set() if reason else captured

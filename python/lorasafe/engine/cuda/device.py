@@ -113,7 +113,7 @@ class CudaExecutor(Executor):
 
     def take_notes(self) -> list[str]:
         events, routed = self.take_events(), self.take_routed()
-        notes = [f"CUDA graph replays of qkv regions: {events.replays}"] if events.replays else []
+        notes = [f"CUDA graph replays of qkv layers: {events.replays}"] if events.replays else []
         notes += [f"matmuls on {route_name(route)}: {sizes}" for route, sizes in _sizes_by(routed.ran)]
         notes += [
             f"{route_name(route)} did not run at {sizes}: {why}" for (route, why), sizes in _sizes_by(routed.dropped)
