@@ -173,6 +173,24 @@ def test_separate_projections_reach_a_fused_layer_with_no_table(layers, pieces):
     assert_deltas(stacked(with_layers(**layers), case)[0], expected)
 
 
+def test_hunyuanvideo_takes_diffusers_names_unless_the_file_may_be_fluxs():
+    model = hollow(
+        "HunyuanVideo", image_model="hunyuan_video", in_channels=16, out_channels=16, patch_size=[1, 2, 2], vec_in_dim=8,
+        context_in_dim=8, hidden_size=3072, mlp_ratio=4.0, num_heads=24, depth=20, depth_single_blocks=1, theta=256,
+        axes_dim=[16, 56, 56], qkv_bias=True, guidance_embed=True, byt5=False, meanflow=False, meanflow_sum=False,
+        use_cond_type_embedding=False, vision_in_dim=None,
+    )  # fmt: skip
+    case = Case()
+    case.pair("transformer.single_transformer_blocks.0.attn.to_v", 3072, 3072, rank=1)
+    with pytest.raises(ValueError, match=r"seems made for FLUX\.1, but the model loaded is HunyuanVideo"):
+        stacked(model, case)
+    case.pair("transformer.transformer_blocks.19.attn.add_k_proj", 3072, 3072, rank=1)
+    assert {key: patch[3] for key, (patch,) in stacked(model, case)[0].patches.items()} == {
+        "diffusion_model.single_blocks.0.linear1.weight": (0, 6144, 3072),
+        "diffusion_model.double_blocks.19.txt_attn.qkv.weight": (0, 3072, 3072),
+    }
+
+
 def test_a_fused_layer_with_further_parts_is_not_guessed_at():
     case = Case()
     case.pair("cells.0.attn.to_k", 32, 32)

@@ -190,6 +190,7 @@ def test_the_header_alone_names_the_model(layer, shape, metadata, made_for, path
         ({"trigger_words": "('a',)", "trigger_word": '"\\u58a8"', "trained_words": '["b", null]'}, ["a", "墨", "b"]),
         ({"trigger_words": "\ufeff[a, b]", "trigger_word": "[]", "trained_words": "c\uff0cd\r\ne"}, list("abcde")),
         ({"trigger_words": "(a:1.2), 80's b's", "trigger_word": "[trigger]"}, ["(a:1.2)", "80's b's", "[trigger]"]),
+        ({"trigger_words": json.dumps(["a\u00a0b", "c\nd\0"])}, ["a b", "c d"]),
         ({"ss_tag_frequency": "[" * 500, "instance_prompt": "None"}, []),
     ],
 )

@@ -107,7 +107,7 @@ fn listed(text: &str) -> Vec<String> {
 
 fn tidied(words: impl Iterator<Item = String>) -> Vec<String> {
     let mut kept = Vec::new();
-    for word in words.map(|word| printable(word.trim())) {
+    for word in words.map(|word| printable(&word.replace('\0', "").split_whitespace().collect::<Vec<_>>().join(" "))) {
         let usable = !["", "None", "null"].contains(&word.as_str()) && word.len() <= MAX_WORD_BYTES;
         if usable && kept.len() < MAX_WORDS && !kept.contains(&word) {
             kept.push(word);

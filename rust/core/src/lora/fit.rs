@@ -184,10 +184,21 @@ impl Lora {
         };
         let nothing = || lost.then(|| placing.fit.misfits.first().map_or("it matches no layer", |it| it).to_owned());
         let other_family = || origin.contradicts(denoiser.lineage.as_ref()?, placing.named).map(String::from);
-        let mismatch = placing.other_size(matched).or_else(nothing).or_else(other_family).map(|cause| {
-            let origin = origin.name().unwrap_or("another model".into());
-            format!("seems made for {origin}, but the model loaded is {}: {cause}", denoiser.name())
-        });
+        let resembled = || {
+            let published = origin.within(denoiser.resembles?)?.published().next();
+            let is_borrowed = |layer: &Layer| {
+                let name = renaming.whole(&layer.name);
+                denoiser.own_slots(&layer.stem, &name) != denoiser.slots(&layer.stem, &name)
+            };
+            published
+                .filter(|_| self.denoiser_layers().any(is_borrowed))
+                .map(|_| "its names and depth are that model's".into())
+        };
+        let mismatch =
+            placing.other_size(matched).or_else(nothing).or_else(other_family).or_else(resembled).map(|cause| {
+                let origin = origin.name().unwrap_or("another model".into());
+                format!("seems made for {origin}, but the model loaded is {}: {cause}", denoiser.name())
+            });
         if mismatch.is_some() && !anyway {
             let unmatched = self.layers.iter().map(|layer| layer.stem.clone()).chain(self.unread.clone()).collect();
             return Ok(Fit { unmatched, mismatch, ..Fit::default() });

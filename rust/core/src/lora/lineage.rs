@@ -64,7 +64,7 @@ impl Lineage {
     }
 
     /// The published models that have all of these layers.
-    fn published(&self) -> impl Iterator<Item = &'static Published> {
+    pub fn published(&self) -> impl Iterator<Item = &'static Published> {
         self.relatives().filter(|model| self.depths.iter().zip(model.depths).all(|(own, all)| own <= all))
     }
 

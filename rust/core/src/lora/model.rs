@@ -40,6 +40,8 @@ pub struct Model {
     aliases: HashMap<String, Slot>,
     identities: HashMap<(Component, String), Option<Slot>>,
     pub(super) lineage: Option<Lineage>,
+    /// For a model of no family, one whose blocks it has. That family's names count where no others do.
+    pub(super) resembles: Option<&'static Family>,
     label: String,
 }
 
@@ -55,7 +57,8 @@ impl Model {
             }
             lineage
         });
-        let mut model = Self { label: label.into(), lineage, ..Self::default() };
+        let resembles = names::with_marks(&paths).next().filter(|_| lineage.is_none());
+        let mut model = Self { label: label.into(), lineage, resembles, ..Self::default() };
         for (key, shape) in shapes {
             let (path, last) = key.rsplit_once('.').unwrap_or(("", &key));
             if ["weight", "bias", "scale"].contains(&last) {
@@ -90,6 +93,14 @@ impl Model {
 
     /// Where a file's module goes: nowhere, one place, or several if the file fuses layers that the model keeps apart.
     pub fn slots(&self, stem: &str, name: &Name) -> Vec<Slot> {
+        let own = self.own_slots(stem, name);
+        let borrowed = self.resembles.filter(|_| own.is_empty()).and_then(|family| family.layer(&name.path));
+        let borrowed = borrowed.map(|layer| Slot::of(&layer)).filter(|it| self.parameter(&it.path, false).is_some());
+        borrowed.map_or(own, |slot| vec![slot])
+    }
+
+    /// The same, without the names of the family that the model resembles.
+    pub(super) fn own_slots(&self, stem: &str, name: &Name) -> Vec<Slot> {
         let parts = |paths: Vec<String>| -> Option<Vec<Slot>> {
             paths.into_iter().map(|path| self.slot("", &Name { path, ..name.clone() })).collect()
         };

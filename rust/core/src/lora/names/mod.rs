@@ -84,11 +84,16 @@ pub fn query_rows(path: &str, rows: usize, inputs: usize) -> Option<usize> {
 
 /// The family of the model whose modules have these paths.
 pub fn family_of(paths: &[&str]) -> Option<&'static Family> {
-    FAMILIES.into_iter().find(|family| {
+    with_marks(paths).find(|family| !paths.iter().any(|path| family.lookalikes.iter().any(|it| path.starts_with(it))))
+}
+
+/// The families whose blocks a model with these paths has, though it may be another model, as HunyuanVideo has Flux's.
+pub fn with_marks(paths: &[&str]) -> impl Iterator<Item = &'static Family> {
+    FAMILIES.into_iter().filter(|family| {
         let is_mark = |path: &&str| {
             family.marks.iter().any(|mark| path.ends_with(mark))
                 && family.native_layer(path).is_some_and(|layer| family.marks.contains(&layer.leaf))
         };
-        paths.iter().any(is_mark) && !paths.iter().any(|path| family.lookalikes.iter().any(|it| path.starts_with(it)))
+        paths.iter().any(is_mark)
     })
 }
