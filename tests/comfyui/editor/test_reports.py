@@ -242,3 +242,14 @@ def test_quantising_shows_progress_and_both_sizes(canvas):
     assert len(sizes) == 2 and sizes[1] < 0.6 * sizes[0]
     bars = [bar["value"] / bar["max"] for bar in canvas.js("bars") if bar["node"] == "1"]
     assert bars[0] < 1 == bars[-1]
+
+
+def test_the_list_node_warns_that_other_packs_drop_a_range(editor):
+    prompt, listing = uncached(end_1=0.5), "LoRAList_LoRASafe"
+    stack = next(number for number, node in prompt.items() if node["class_type"] == STACK)
+    prompt["90"] = {"class_type": listing, "inputs": {"model": [stack, 0]}}
+    prompt["91"] = {"class_type": "PreviewAny", "inputs": {"source": ["90", 0]}}
+    editor.open(prompt)
+    editor.look_at(listing)
+    editor.run()
+    editor.page.locator(".ls-report:visible", has_text="without its range").wait_for()
