@@ -5,6 +5,7 @@ import torch
 from lorasafe.comfyui.nodes import NODE_CLASS_MAPPINGS
 from lorasafe.engine.placement import packing
 from lorasafe.lab.seeded import checkpoint, save_gguf
+from weight_formats import format_of
 
 
 def _new_path(folder, suffix):
@@ -31,7 +32,7 @@ def through_our_loader(folder, monkeypatch):
         for tensor in gguf.GGUFReader(path).tensors:
             if tensor.tensor_type == kind:
                 layer = model.model.diffusion_model.get_submodule(tensor.name.removesuffix(".weight"))
-                layer.store(torch.tensor(tensor.data), None, packing.Format(quant, *gguf.GGML_QUANT_SIZES[kind]))
+                layer.store(torch.tensor(tensor.data), None, format_of(quant))
         model.size = 0
         return model, wide
 

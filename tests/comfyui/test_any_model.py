@@ -97,7 +97,7 @@ def test_a_small_lora_on_int8_adds_no_noise(name, request, monkeypatch):
 
     def probe(*_):
         with monkeypatch.context() as patch:
-            patch.setattr(Executor, "observe", lambda _, leaf, views: nullcontext(native.append(leaf.storage)))
+            patch.setattr(Executor, "observe", lambda _, leaf, views: nullcontext(native.append(leaf.storage.name)))
             steps.append({path: base.model.diffusion_model.get_submodule(path)(x) for path, x in inputs.items()})
 
     zoo.sample(

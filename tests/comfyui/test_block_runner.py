@@ -7,7 +7,6 @@ import pytest
 import torch
 from helpers import EFFECT, NO_NORM_CALLS, TOLERANCE, compiled, leaf_count, with_seeded_lora
 from lorasafe import _native
-from lorasafe.comfyui.fused.blocks import TAKEN_OVER
 from lorasafe.comfyui.fused.runner import BlockRunner
 from lorasafe.engine.executor import Executor
 from lorasafe.lab.comfyui.seeded import model, sample
@@ -15,6 +14,7 @@ from lorasafe.lab.seeded import Spec, relative_error
 from lorasafe.report import last_report
 
 SPEC = Spec("flux1", hidden=128)
+TAKEN_OVER = "another node runs the block its own way"
 DOUBLE, SINGLE = "double_blocks.0", "single_blocks.0"
 
 

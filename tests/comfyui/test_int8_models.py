@@ -181,7 +181,7 @@ def test_a_setting_that_we_do_not_know_leaves_the_layer_to_the_host():
     base = load(checkpoint(SPEC, "int8"))
     layer = base.model.diffusion_model.get_submodule(LINEAR2)
     object.__setattr__(layer.weight._params, "transposed", True)
-    assert layout_of(layer).storage(layer) == "int8 `transposed`" and layout_of(layer).host_format(layer)
+    assert str(layout_of(layer).obstacle(layer)) == "int8 `transposed` weights" and layout_of(layer).host_format(layer)
 
 
 @needs_int8

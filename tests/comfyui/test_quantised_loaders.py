@@ -33,7 +33,7 @@ def stored_values(module):
     for name, tensor in module.named_parameters():
         layer = module.get_submodule(name.rpartition(".")[0])
         if tensor.dtype == torch.uint8:
-            tensor = torch.from_numpy(gguf.dequantize(tensor.numpy(), gguf.GGMLQuantizationType[layer.format.storage]))
+            tensor = torch.from_numpy(gguf.dequantize(tensor.numpy(), gguf.GGMLQuantizationType[layer.format.name]))
         elif tensor.itemsize == 1:
             tensor = convrot(tensor.float() * layer.scale_weight, layer.format.block_values)
         if not name.endswith("scale_weight"):
@@ -203,7 +203,7 @@ def test_an_int8_file_keeps_its_codes_and_its_choice_of_layers(load):
     source = checkpoint(SMALL).as_int8([LINEAR2], 64).as_int8(["txt_in"], None, per_output=False)
     model, wide = load("int8", source)
     layers = dict(model.model.diffusion_model.named_modules())
-    formats = {path: layer.format.storage for path, layer in layers.items() if getattr(layer, "format", None)}
+    formats = {path: layer.format.name for path, layer in layers.items() if getattr(layer, "format", None)}
     assert formats == {LINEAR2: "int8_convrot_64", "txt_in": "int8"}
     assert all(torch.equal(layers[path].stored, source.tensors[f"{path}.weight"]) for path in formats)
     assert relative_error(seeded.sample(wide, steps=1), seeded.sample(seeded.load(source.widened()), steps=1)) < 1e-5
@@ -292,7 +292,7 @@ def test_text_encoders(models_folder, monkeypatch):
         node("QuantisedCLIPLoader", names[1], "flux", "Q4_K", names[1])
     (clip,) = node("QuantisedCLIPLoader", names[0], "flux", "Q4_K", names[1])
     encoders = clip.cond_stage_model
-    assert encoders.t5xxl.transformer.encoder.block[2].layer[0].SelfAttention.q.format.storage == "Q4_K"
+    assert encoders.t5xxl.transformer.encoder.block[2].layer[0].SelfAttention.q.format.name == "Q4_K"
     with torch.inference_mode():
         files = [stored_values(encoder.transformer) for encoder in (encoders.clip_l, encoders.t5xxl)]
         wide = comfy.sd.load_text_encoder_state_dicts(files, clip_type=comfy.sd.CLIPType.FLUX)
@@ -352,7 +352,7 @@ def test_files_that_the_stock_loader_takes(kind, models_folder):
     else:
         save_file({key: value.clone() for key, value in tensors.items()}, path, metadata)
     (model,) = node("QuantisedModelLoader", path.name, "Q8_0")
-    assert model.model.diffusion_model.get_submodule(LINEAR2).format.storage == "Q8_0"
+    assert model.model.diffusion_model.get_submodule(LINEAR2).format.name == "Q8_0"
     assert_holds(model.model.diffusion_model, values)
 
 

@@ -165,7 +165,7 @@ def test_no_foreign_patch_is_called_and_a_block_with_one_inside_keeps_its_defaul
 
     clock.costs = {"host_block": 1}
     assert calls(compiled) == calls(lambda patcher: patcher)
-    assert last_report().host_blocks == {tuner.WON: {"single_blocks.1"}}
+    assert last_report().host_blocks == {"it won the trials on this device": {"single_blocks.1"}}
     assert "(1 of 3 blocks," in last_report().headline()
 
 

@@ -5,6 +5,7 @@ import torch
 from lorasafe import _native
 from lorasafe.engine.executor import Executor
 from lorasafe.engine.regions import Activate, Branch, GateResidual, Leaf, NormModulate, QkNormRope, Up
+from weight_formats import format_of
 
 SHAPES = {
     "x": (2, 5, 64),
@@ -32,7 +33,7 @@ def tensors():
 
 def run(t, executor=EXECUTOR, storage="float32", matmul="widened", heads=1, offsets=(0, 0)):
     branch = Branch(t["down factor"], t["branch scales"], (Up(t["up factor"], *offsets),))
-    leaf = Leaf(t["weight"], storage, t["weight scale"], t["bias"], branch, matmul)
+    leaf = Leaf(t["weight"], format_of(storage), t["weight scale"], t["bias"], branch, matmul)
     after = QkNormRope(t["out"], heads, t["q_weight"], t["k_weight"], 1e-6, t["pe"])
     executor.run(NormModulate(t["x"], t["shift"], t["scale"], 1e-6), leaf, after)
 
@@ -100,7 +101,9 @@ def test_a_tensor_subclass(tensors):
     refused(tensors | {"weight": tensors["weight"].as_subclass(Packed)}, "got a Packed")
 
 
-@pytest.mark.parametrize("shrink", [lambda bytes_: bytes_[:-1], lambda bytes_: bytes_.half(), lambda _: None])
+@pytest.mark.parametrize(
+    "shrink", [lambda bytes_: bytes_[:-1], lambda bytes_: bytes_.half(), lambda bytes_: bytes_[:1]]
+)
 def test_a_workspace_that_is_too_small_or_not_bytes(tensors, shrink):
     class Stingy(Executor):
         def empty(self, shape, dtype):

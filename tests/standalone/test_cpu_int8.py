@@ -9,6 +9,7 @@ from lorasafe.engine.regions import Leaf
 from lorasafe.lab.seeded import relative_error
 from region_formulas import branch_weight, expect_after, expect_before
 from test_cpu_regions import AFTERS, BEFORES, FLOATS, make_after, make_before, make_leaf
+from weight_formats import format_of
 
 executor = test_cpu_regions.executor
 H4 = torch.tensor([[1, 1, 1, -1], [1, 1, -1, 1], [1, -1, 1, 1], [-1, 1, 1, 1]], dtype=torch.float64)
@@ -29,7 +30,7 @@ def rounded(rows):
 def int8_leaf(outputs, inputs, group, scales=None):
     codes = torch.randint(-128, 128, (outputs, inputs + 3), dtype=torch.int8)[:, 1:-2]
     scale = (torch.rand(scales or outputs) + 0.5) / 74 * inputs**-0.5
-    return Leaf(codes, "int8" if group == 1 else f"int8_convrot_{group}", scale, matmul="int8")
+    return Leaf(codes, format_of("int8" if group == 1 else f"int8_convrot_{group}"), scale, matmul="int8")
 
 
 def product(executor, x, leaf):
@@ -51,7 +52,7 @@ def test_integer_sums_are_exact(executor, shape):
 @pytest.mark.parametrize("inputs", [4096, 1 << 17])
 def test_extreme_codes_do_not_saturate(executor, inputs):
     x, codes = torch.tensor([[127], [-127]]).repeat(1, inputs), torch.tensor([[127], [-128]]).repeat(1, inputs)
-    leaf = Leaf(codes.to(torch.int8), "int8", torch.ones(1), matmul="int8")
+    leaf = Leaf(codes.to(torch.int8), format_of("int8"), torch.ones(1), matmul="int8")
     assert torch.equal(product(executor, x.float(), leaf), (x @ codes.T).float())
 
 

@@ -10,6 +10,7 @@ from lorasafe import _native
 from lorasafe.engine.executor import Executor
 from lorasafe.engine.regions import Activate, Branch, GateResidual, Leaf, NormModulate, QkNormRope, Up
 from region_formulas import expect_after, expect_before, expect_leaf
+from weight_formats import format_of
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]
@@ -63,7 +64,7 @@ def make_leaf(outputs, inputs, dtype, storage, factors):
     ups = Up(strided(outputs, 5, dtype=factors), 0, 0), Up(strided(131, 35, dtype=factors), 61, 4)
     branch = Branch(strided(39, inputs, dtype=factors), torch.randn(39) / 200, ups)
     weight = strided(outputs, inputs, dtype=storage)
-    return Leaf(weight, name(storage), torch.tensor(0.05), strided(outputs, dtype=dtype), branch)
+    return Leaf(weight, format_of(storage), torch.tensor(0.05), strided(outputs, dtype=dtype), branch)
 
 
 def check(executor, before, leaf, after):
@@ -114,7 +115,7 @@ def test_every_bit_pattern_widens_exactly(executor, dtype):
     for column in (0, 32):
         weight.zero_()[:, column] = bits
         out = torch.empty(1, len(bits))
-        executor.run(torch.ones(1, 33), Leaf(weight, name(dtype)), out)
+        executor.run(torch.ones(1, 33), Leaf(weight, format_of(dtype)), out)
         torch.testing.assert_close(out[0], bits.float(), rtol=0, atol=0, equal_nan=True)
 
 
@@ -127,7 +128,7 @@ def test_gguf_blocks(executor, storage):
         blocks = blocks[np.isfinite(gguf.dequantize(blocks, kind)).all(axis=1)]
     blocks = blocks[: 11 * 1280 // values].reshape(11, -1)
     weight = torch.from_numpy(gguf.dequantize(blocks, kind))
-    leaf, out = Leaf(torch.from_numpy(blocks), storage, torch.tensor(0.5)), torch.empty(1280, 11)
+    leaf, out = Leaf(torch.from_numpy(blocks), format_of(storage), torch.tensor(0.5)), torch.empty(1280, 11)
     executor.run(torch.eye(1280), leaf, out)
     torch.testing.assert_close(out, weight.T / 2, rtol=1e-6, atol=0)
     executor.run(torch.eye(1280)[-3:], leaf, out[:3])

@@ -14,6 +14,7 @@ from lorasafe.cli.doctor import without_paths
 from lorasafe.engine import cuda, devices
 from lorasafe.engine.checks import cases
 from lorasafe.engine.executor import Executor
+from weight_formats import format_of
 
 CPU = torch.device("cpu")
 needs_nvrtc = pytest.mark.usefixtures("nvrtc")
@@ -39,8 +40,8 @@ def test_a_sound_install_passes_and_leaves_the_generator_alone(capsys):
     ("fault", "count"),
     [
         (lambda leaf: leaf._replace(branch=None), "114 of 156"),
-        (lambda leaf: leaf._replace(bias=leaf.bias * torch.nan) if leaf.storage == "Q4_K" else leaf, "6 of 156"),
-        (lambda leaf: leaf._replace(storage="?") if leaf.storage == "Q2_K" else leaf, "6 of 156"),
+        (lambda leaf: leaf._replace(bias=leaf.bias * torch.nan) if leaf.storage.name == "Q4_K" else leaf, "6 of 156"),
+        (lambda leaf: leaf._replace(storage=format_of("?")) if leaf.storage.name == "Q2_K" else leaf, "6 of 156"),
     ],
     ids=["a lost LoRA", "not a number", "an error"],
 )
@@ -59,7 +60,7 @@ def test_a_faulty_kernel_fails_with_a_remedy(capsys, monkeypatch, fault, count):
 def test_the_cases_run_on_the_emulator():
     """One of each kind. The emulator takes minutes to compile them all."""
     gpu = emulated()
-    chosen = [case for case in cases.cases(gpu) if case[:3] == ("bfloat16", "norm", "bfloat16")]
+    chosen = [case for case in cases.cases(gpu) if case[:3] == ("bfloat16", "norm", format_of("bfloat16"))]
     assert {case.matmul for case in chosen} == {"widened", "fp8", "int8"}
     for case in chosen:
         assert cases.error_of(case, gpu) <= case.tolerance, case
@@ -83,8 +84,8 @@ def test_the_cases_reach_every_kernel_and_each_way_to_ask_cublaslt(capability):
 
 
 def test_the_cases_ignore_torchs_default_device_and_dtype():
-    executor, case = devices.executor_for(CPU), cases.Case("float32", "norm", "Q4_K", "rope")
-    chosen, default = [case, case._replace(storage="float8_e4m3fn")], torch.get_default_dtype()
+    executor, case = devices.executor_for(CPU), cases.Case("float32", "norm", format_of("Q4_K"), "rope")
+    chosen, default = [case, case._replace(storage=format_of("float8_e4m3fn"))], torch.get_default_dtype()
     expected = [cases.error_of(case, executor) for case in chosen]
     torch.set_default_dtype(torch.float16)
     try:

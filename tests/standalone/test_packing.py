@@ -4,13 +4,14 @@ import gguf
 import pytest
 import torch
 from lorasafe import _native
-from lorasafe.engine.placement.packing import Format, pack, unpack
+from lorasafe.engine.formats import WeightFormat
+from lorasafe.engine.placement.packing import pack, unpack
 from lorasafe.lab.seeded import noise, relative_error
 from lorasafe.lab.seeded.models import convrot
 
 
 def format_for(wanted, inputs=512):
-    return Format(*_native.choose_storage("single_blocks.0.linear1.weight", [8, inputs], wanted))
+    return WeightFormat(*_native.choose_storage("single_blocks.0.linear1.weight", [8, inputs], wanted))
 
 
 # Each bound is the format's rounding error on normal values, with a tenth to spare.
@@ -34,14 +35,14 @@ def test_packed_values_are_what_another_decoder_reads(wanted, bound):
 
 
 def test_what_is_quantised():
-    assert format_for("q4_k") == ("Q4_K", 256, 144)
-    assert format_for("Q4_K", inputs=384).storage == "Q8_0"
+    assert format_for("q4_k") == ("gguf", "Q4_K", 256, 144)
+    assert format_for("Q4_K", inputs=384).name == "Q8_0"
     assert _native.choose_storage("encoder.block.3.layer.0.SelfAttention.q.weight", [64, 64], "fp8")
     assert _native.choose_storage("noise_refiner.0.feed_forward.w1.weight", [64, 64], "fp8")
     assert [format_for("int8", inputs) for inputs in (3072, 320, 7)] == [
-        ("int8_convrot_256", 256, 256),
-        ("int8_convrot_64", 64, 64),
-        ("int8", 1, 1),
+        ("int8", "int8_convrot_256", 256, 256),
+        ("int8", "int8_convrot_64", 64, 64),
+        ("int8", "int8", 1, 1),
     ]
     for name, shape in [
         ("time_embedding.2.weight", [256, 256]),

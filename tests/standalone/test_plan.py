@@ -11,6 +11,7 @@ import sys
 import gguf
 import numpy
 import pytest
+import torch
 from lorasafe import _native
 from lorasafe.cli import main
 from lorasafe.cli.models import described, tokens
@@ -393,13 +394,33 @@ def test_a_checkpoint_is_planned_from_its_header_alone(plan, tmp_path):
     assert plan(tmp_path / "model.gguf", "--device", 1)[0]["resident"] == whole[0]["resident"]
 
 
+@pytest.mark.parametrize("listed_in", ["the header", "each layer"])
+def test_nvfp4_layers_are_planned_at_their_real_shapes(tmp_path, listed_in):
+    source, settings = checkpoint(Spec("flux1"), "bf16"), {"format": "nvfp4"}
+    wide = described(str(source.save(tmp_path / "wide.safetensors")))
+    layers = {name: shape for name, shape in Spec("flux1").linears().items() if "_blocks." in name}
+    for name, (outputs, inputs) in layers.items():
+        source.tensors[f"{name}.weight"] = torch.zeros(outputs, inputs // 2, dtype=torch.uint8)
+        if listed_in == "each layer":
+            source.tensors[f"{name}.comfy_quant"] = torch.tensor(list(json.dumps(settings).encode()), dtype=torch.uint8)
+    if listed_in == "the header":
+        source.metadata["_quantization_metadata"] = json.dumps({"layers": dict.fromkeys(layers, settings)})
+    packed = described(str(source.save(tmp_path / "packed.safetensors")))
+
+    tensors = {tensor["name"]: tensor for tensor in packed["tensors"]}
+    for name, (outputs, inputs) in layers.items():
+        weight = tensors[f"{name}.weight"]
+        assert (weight["shape"], weight["bytes"]) == ([outputs, inputs], outputs * inputs // 2)
+    assert packed | {"tensors": None} == wide | {"tensors": None}
+
+
 def test_bad_models(refusal, tmp_path):
     assert "flux2-klein-9b" in refusal("klein", "--device", 8)
     assert "q4_k" in refusal("flux1-dev", "--device", 8, "--weights", "nf4")
     assert "batch size must be from 1" in refusal("flux1-dev", "--device", 8, "--batch", 0)
     for content, cause in [
-        (b"<html>Not found", "not a safetensors"),
-        (b"", "not a safetensors"),
+        (b"<html>Not found", "an HTML page"),
+        (b"", "is empty"),
         (b"\2\0\0\0\0\0\0\0{}", "no model of a known family"),
     ]:
         (path := tmp_path / "model.safetensors").write_bytes(content)
@@ -413,7 +434,7 @@ def test_a_named_pipe_and_an_i_quant_are_refused_by_name(refusal, tmp_path):
         step()
     assert "IQ4_XS is not supported" in refusal(path, "--device", 8)
     getattr(os, "mkfifo", os.mkdir)(tmp_path / "pipe")
-    assert "pipe: it is not a file" in refusal(tmp_path / "pipe", "--device", 8)
+    assert "pipe: is not a file" in refusal(tmp_path / "pipe", "--device", 8)
 
 
 def test_int8_weights_are_planned_without_a_wide_copy():

@@ -13,6 +13,7 @@ from lorasafe.engine import devices, plans
 from lorasafe.engine.program import Program
 from lorasafe.engine.regions import Leaf
 from lorasafe.settings import CompileSettings
+from weight_formats import format_of
 
 WIDTH = 128
 
@@ -21,8 +22,8 @@ def planned(program, hooked=(), unknown=()):
     """The plan for a block that has exactly the modules that `program` expects."""
 
     def module(path, kind):
-        weight = {"storage": "float32", "host_fp8": False, "branch": False} if kind == "linear" else None
-        weight = weight and weight | {"storage": "nvfp4"} if path in unknown else weight
+        weight = {"storage": format_of("float32"), "host_fp8": False, "branch": False} if kind == "linear" else None
+        weight = weight and weight | {"storage": format_of("nvfp4")} if path in unknown else weight
         return {"path": path, "kind": kind, "class": "", "hooked": path in hooked, "replaced": False, "weight": weight}
 
     kinds = {"": "Block", **program.replaced, **{leaf.path: "linear" for leaf in program.leaves}}
@@ -207,7 +208,7 @@ def run_random_block(seed, executor, dtype, tolerance):
     plan, kept = planned(program, hooked, unknown), []
 
     def site(path):
-        leaf = Leaf(weights[path][0], str(dtype).removeprefix("torch."), None, weights[path][1])
+        leaf = Leaf(weights[path][0], format_of(dtype), None, weights[path][1])
         return types.SimpleNamespace(borrow=lambda _: leaf, capture="never", branch_views=_native.BranchViews())
 
     def call(is_module, name, arguments):

@@ -18,9 +18,7 @@ from lorasafe.engine.regions import After, Before, Leaf
 from lorasafe.engine.tensors import DTYPE_NAMES, PLAIN_TENSORS
 
 if TYPE_CHECKING:
-    from lorasafe._native import Capture, RawView
-
-_UNOBSERVED = nullcontext()
+    from lorasafe._native import Capture, Matmul, RawView
 
 Spans: TypeAlias = Mapping[str, Sequence[tuple[int, int, int]] | None]
 """By stream: ranges of tokens that cover it, each with the row of the modulation that serves it."""
@@ -42,26 +40,8 @@ class Executor:
         self, before: Before, leaf: Leaf | None, after: After, capture: Capture = "never", autotune: bool = False
     ) -> None:
         """Runs one region by itself. Without a leaf, it does only the work before or after one."""
-        region = _native.Region(before, leaf, after, self.view)
-        threads = torch.get_num_threads()
-        self.before_launch()
-        while not self._try(region, leaf, threads, capture, autotune):
-            pass  # The back end has moved the region to another route, which has its own workspace.
-
-    def _try(self, region: _native.Region, leaf: Leaf | None, threads: int, capture: Capture, autotune: bool) -> bool:
-        size = self.backend.workspace_bytes(region, threads)
-        try:
-            workspace = self.workspace(size) if size else None
-        except torch.OutOfMemoryError:
-            if self.backend.do_with_less(region):
-                return False
-            raise
-        scratch = None if workspace is None else self.view(workspace)
-        try:
-            with self.observe(leaf, region.views(scratch)) if self.observe else _UNOBSERVED:
-                return self.backend.run(region, scratch, threads, self.stream(), capture, autotune)
-        except MemoryError as error:
-            raise torch.OutOfMemoryError(str(error)) from None  # ComfyUI recovers from torch's error only.
+        like = before if isinstance(before, Tensor) else before.x
+        self._launching(_native.run_region, autotune, like, before, leaf, after, capture)
 
     def run_block(
         self,
@@ -79,20 +59,18 @@ class Executor:
         `like` has the device and dtype of the activations. `sites` has a `NativeSite` for each of the program's native
         leaves, and `None` for the others. `call(is_module, name, arguments)` runs a submodule, attention or a function.
         """
-        self.before_launch()
-        launch = torch.get_num_threads(), self.stream(), autotune
-        try:
-            return schedule.run(self, like, inputs, spans, sites, call, chunk, launch)
-        except MemoryError as error:
-            raise torch.OutOfMemoryError(str(error)) from None
+        return self._launching(schedule.run, autotune, like, inputs, spans, sites, call, chunk)
 
     def run_leaf(self, site: Any, x: Tensor, out: Tensor, autotune: bool) -> None:
         """Borrows the leaf of a `NativeSite` and runs it on `x`, with nothing fused around it."""
+        self._launching(_native.run_leaf, autotune, site, x, out)
+
+    def _launching(self, run: Callable[..., Any], autotune: bool, *arguments: object) -> Any:
         self.before_launch()
         try:
-            _native.run_leaf(self, site, x, out, (torch.get_num_threads(), self.stream(), autotune))
+            return run(self, *arguments, (torch.get_num_threads(), self.stream(), autotune))
         except MemoryError as error:
-            raise torch.OutOfMemoryError(str(error)) from None
+            raise torch.OutOfMemoryError(str(error)) from None  # ComfyUI recovers from torch's error only.
 
     def workspace(self, size: int) -> Tensor:
         """Scratch bytes for the back end."""
@@ -104,7 +82,7 @@ class Executor:
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def matmuls(self) -> list[str]:
+    def matmuls(self) -> list[Matmul]:
         """The matmul precisions that the device can run."""
         return ["widened", "int8"]
 

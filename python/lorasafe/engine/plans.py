@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from lorasafe import _native
 from lorasafe.engine import tuning
 from lorasafe.engine.program import Program
+from lorasafe.fallbacks import Fallback, Reason
 from lorasafe.settings import CompileSettings
 
 if TYPE_CHECKING:
@@ -18,10 +19,10 @@ if TYPE_CHECKING:
 
 class Call(NamedTuple):
     dtype: str
-    unknown: tuple[str, ...] = ()
+    unknown: tuple[Fallback, ...] = ()
     global_hooks: bool = False
     torch_modes: bool = False
-    mismatch: str | None = None
+    mismatch: Fallback | None = None
     way: str = "fused"
 
 
@@ -34,24 +35,24 @@ class Block(NamedTuple):
 
 class Device(NamedTuple):
     name: str
-    unavailable: str | None = None
+    unavailable: Fallback | None = None
     cuda: bool = False
-    matmuls: tuple[str, ...] = ()
+    matmuls: Sequence[Matmul] = ()
 
 
 class LeafPlan(NamedTuple):
     path: str
     native: bool = False
-    fallback: str | None = None
+    fallback: Fallback | None = None
     matmul: Matmul = "widened"
     capture: Capture = "never"
     around: Sequence[str] = ("plain", "store")
 
 
-class Plan(NamedTuple):
-    fallback: str | None
+class ExecutionPlan(NamedTuple):
+    fallback: Fallback | None
     leaves: tuple[LeafPlan, ...]
-    refusal: str | None
+    refusal: tuple[str, Fallback] | None
     watched: bool
     autotune: bool
     schedule: _native.Schedule | None
@@ -76,7 +77,7 @@ def plan(
     call: Call,
     device: Device,
     settings: CompileSettings | None,
-) -> Plan:
+) -> ExecutionPlan:
     """The plan for a block, or without `block`, for one leaf. Raises if the node's inputs forbid its fall-back."""
     inputs = settings and vars(settings) | {"graphs": settings.graphs}
     if inputs and not tuning.is_on():
@@ -87,17 +88,30 @@ def plan(
         replaces = list(program.replaced.items()) if program else []
         called = [*block.called, *(program.skipped if program else ())]
         facts["block"] = {"program": program and program.as_json(), "replaces": replaces, "called": called}
-    planned = _plan(json.dumps(facts))
-    if planned.refusal:
-        raise ValueError(f"{name} {planned.refusal}")
+    planned = _plan(json.dumps(facts, default=lambda reason: reason.name))
+    if settings and planned.refusal:
+        why = ": ".join(str(part) for part in planned.refusal if part)
+        remedy = "Turn fullgraph off" if settings.fullgraph else "Set engine to auto"
+        raise ValueError(f"{name} cannot be fused ({why}). {remedy} on the compile node to let ComfyUI run that part.")
     return planned
 
 
 @functools.lru_cache(maxsize=256)  # Most blocks of a model get the same plan, and so does each later run.
-def _plan(description: str) -> Plan:
+def _plan(description: str) -> ExecutionPlan:
     text, schedule = _native.plan_call(description)
-    fields = json.loads(text)
-    return Plan(**fields | {"leaves": tuple(LeafPlan(**leaf) for leaf in fields["leaves"]), "schedule": schedule})
+    fields = json.loads(text, object_hook=_with_reasons)
+    return ExecutionPlan(
+        **fields | {"leaves": tuple(LeafPlan(**leaf) for leaf in fields["leaves"]), "schedule": schedule}
+    )
+
+
+def _with_reasons(fields: dict[str, Any]) -> dict[str, Any]:
+    if found := fields["fallback"]:
+        fields["fallback"] = Fallback(Reason[found[0]], found[1])
+    if fields.get("refusal"):
+        path, (reason, detail) = fields["refusal"]
+        fields["refusal"] = path, Fallback(Reason[reason], detail)
+    return fields
 
 
 def stages(program: Program, tokens: Mapping[str, int], chunk: int | None = None) -> list[Stage]:

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from torch import Tensor
 
+from lorasafe.engine.formats import WeightFormat
+
 if TYPE_CHECKING:
     from lorasafe._native import Activation, Matmul
 
@@ -50,8 +52,7 @@ class Branch(NamedTuple):
 
 class Leaf(NamedTuple):
     weight: Tensor
-    storage: str
-    """torch's name for the weight's dtype, GGUF's name for its blocks, or `int8_convrot_` and a group size."""
+    storage: WeightFormat
     scale: Tensor | None = None
     """One f32; for int8, that or one for each output."""
     bias: Tensor | None = None

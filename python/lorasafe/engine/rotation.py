@@ -16,11 +16,6 @@ def rotated(rows: Tensor, group: int) -> Tensor:
     return rows
 
 
-def int8_storage(group: int | None) -> str:
-    """The name of int8 codes that were rotated in groups of `group` inputs, or not at all."""
-    return "int8" if group is None else f"int8_convrot_{group}"
-
-
 def int8_fault(codes: Tensor, scale: Tensor | None, group: int | None, shape: tuple[int, int]) -> str | None:
     """Why these are not the codes and scales of a weight of `shape`."""
     outputs, inputs = shape

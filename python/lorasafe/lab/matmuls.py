@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorasafe.engine import cuda
+from lorasafe.engine import cuda, formats
 from lorasafe.engine.regions import Branch, Leaf, Up
 
 SHAPES = [(4608, 3072, 21504), (4608, 15360, 3072), (4096, 3072, 9216), (4096, 3072, 3072), (512, 12288, 3072)]
@@ -45,9 +45,8 @@ def seeded_leaf(matmul: Any, inputs: int, outputs: int, rank: int, x: Tensor) ->
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, device=x.device, dtype=x.dtype)
 
-    storage, dtype = {"int8": ("int8_convrot_256", torch.int8), "fp8": ("float8_e4m3fn", torch.float8_e4m3fn)}.get(
-        matmul, (str(x.dtype).removeprefix("torch."), x.dtype)
-    )
+    dtype = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}.get(matmul, x.dtype)
+    storage = formats.int8(256) if matmul == "int8" else formats.OF_DTYPE[dtype]
     weight = (normal(outputs, inputs) * (1e-2 if matmul == "widened" else 20)).to(dtype)
     scale = None if matmul == "widened" else torch.full([outputs if matmul == "int8" else 1], 1e-3, device=x.device)
     scales = torch.full([rank], 1e-3, device=x.device)

@@ -9,7 +9,7 @@ use pyo3::pybacked::PyBackedStr;
 use pyo3::types::PyTuple;
 
 use crate::error::{exception, guarded};
-use crate::region::{matmul_named, storage_named, unknown};
+use crate::region::{RawFormat, matmul_named, storage_of, unknown};
 
 pub type Object<'py> = Bound<'py, PyAny>;
 /// Views a tensor, given its name for any error.
@@ -26,10 +26,10 @@ pub fn leaf_with<'py>(
     read_branch: impl FnOnce(&Object<'py>) -> PyResult<leaf::Branch>,
 ) -> PyResult<leaf::Leaf> {
     type Maybe<'py> = Option<Object<'py>>;
-    let (weight, storage, scale, bias, branch, matmul): (Object, PyBackedStr, Maybe, Maybe, Maybe, PyBackedStr) =
+    let (weight, storage, scale, bias, branch, matmul): (Object, RawFormat, Maybe, Maybe, Maybe, PyBackedStr) =
         leaf.extract()?;
     let optional = |tensor: Maybe<'py>, name| tensor.map(|tensor| view(&tensor, name)).transpose();
-    let (storage, matmul) = guarded(|| Ok((storage_named(&storage)?, matmul_named(&matmul)?)))?;
+    let (storage, matmul) = guarded(|| Ok((storage_of(&storage)?, matmul_named(&matmul)?)))?;
     let weight = Weight { data: view(&weight, "weight")?, storage, scale: optional(scale, "weight scale")? };
     Ok(leaf::Leaf {
         weight,

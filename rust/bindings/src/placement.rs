@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use lorasafe_core::Error;
 use lorasafe_core::dtype::Storage;
-use lorasafe_core::placement::{Plan, budget, checkpoint, diffusion, encoder, quantise};
+use lorasafe_core::placement::{DeviceMap, budget, checkpoint, diffusion, encoder, quantise};
 use pyo3::prelude::*;
 use serde_json::json;
 
@@ -24,7 +24,7 @@ fn malformed(error: serde_json::Error) -> Error {
     Error::Input(format!("the planner cannot use its input: {error}"))
 }
 
-fn with_table(plan: Plan) -> (String, String) {
+fn with_table(plan: DeviceMap) -> (String, String) {
     let mut data = json!(plan);
     data["figures"] = json!(plan.figures());
     (data.to_string(), plan.to_string())
@@ -32,7 +32,7 @@ fn with_table(plan: Plan) -> (String, String) {
 
 #[pyfunction]
 fn checkpoint_header(path: PathBuf) -> PyResult<String> {
-    guarded(|| Ok(json!(checkpoint::header(&path)?).to_string()))
+    guarded(|| Ok(json!(lorasafe_core::checkpoint::tensors(&path, false)?).to_string()))
 }
 
 #[pyfunction]

@@ -21,18 +21,17 @@ fn gguf_formats() -> Vec<(&'static str, usize, usize)> {
     Gguf::ALL.iter().map(|format| (format.name(), format.block().0, format.block().1)).collect()
 }
 
-/// The storage's name, as `Leaf` takes it, with the values and bytes in one of its blocks. A block of int8 is one
-/// group of its rotation.
+/// The fields of a `lorasafe.engine.formats.WeightFormat`.
 #[pyfunction]
-fn choose_storage(name: &str, shape: Vec<u64>, wanted: &str) -> PyResult<Option<(String, usize, usize)>> {
+fn choose_storage(name: &str, shape: Vec<u64>, wanted: &str) -> PyResult<Option<(&'static str, String, usize, usize)>> {
     guarded(|| {
         Ok(match quantise::choose(name, &shape, quantise::storage(wanted)?) {
-            Some(Storage::Float(DType::Fp8E4M3)) => Some(("float8_e4m3fn".into(), 1, 1)),
+            Some(Storage::Float(dtype @ DType::Fp8E4M3)) => Some(("float", dtype.name().into(), 1, 1)),
             Some(Storage::Int8(rotation)) => Some(match rotation.group() {
-                1 => ("int8".into(), 1, 1),
-                group => (format!("int8_convrot_{group}"), group, group),
+                1 => ("int8", "int8".into(), 1, 1),
+                group => ("int8", format!("int8_convrot_{group}"), group, group),
             }),
-            Some(Storage::Gguf(format)) => Some((format.name().into(), format.block().0, format.block().1)),
+            Some(Storage::Gguf(format)) => Some(("gguf", format.name().into(), format.block().0, format.block().1)),
             _ => None,
         })
     })

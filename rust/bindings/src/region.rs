@@ -1,4 +1,4 @@
-//! Raw views, and a region that runs by itself.
+//! Raw views, and the formats and precisions that Python names.
 
 use lorasafe_core::dtype::{DType, Storage};
 use lorasafe_core::leaf::Matmul;
@@ -9,11 +9,10 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 
 use crate::error::{exception, guarded};
-use crate::parts::{Object, after_from, before_from, leaf_from};
+use crate::parts::Object;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(rotation_group, module)?)?;
-    module.add_class::<Region>()
+    module.add_function(wrap_pyfunction!(rotation_group, module)?)
 }
 
 /// Pointer, dtype name, CUDA ordinal (`None` on the CPU), shape and strides.
@@ -34,16 +33,15 @@ pub fn viewed<'py>(view: &Object<'py>, tensor: &Object<'py>, name: &'static str)
     view.call1((tensor,))?.extract::<RawView>()?.checked(name).map_err(exception)
 }
 
-pub fn optional(view: Option<RawView>, name: &'static str) -> Result<Option<View>> {
-    view.map(|view| view.checked(name)).transpose()
-}
-
 pub fn unknown(what: &str, name: &str) -> Error {
     Error::Input(format!("unknown {what}: {name}"))
 }
 
-pub fn storage_named(name: &str) -> Result<Storage> {
-    Storage::from_name(name).ok_or_else(|| unknown("weight storage", name))
+/// The fields of `lorasafe.engine.formats.WeightFormat`.
+pub type RawFormat = (PyBackedStr, PyBackedStr, usize, usize);
+
+pub fn storage_of((kind, name, block_values, _): &RawFormat) -> Result<Storage> {
+    Storage::from_fields(kind, name, *block_values)?.ok_or_else(|| unknown("weight storage", name))
 }
 
 pub fn matmul_named(name: &str) -> Result<Matmul> {
@@ -57,8 +55,8 @@ pub fn matmul_named(name: &str) -> Result<Matmul> {
 
 /// The group in which such a leaf rotates its input, and so in which its down factors must be rotated. 1 for none.
 #[pyfunction]
-fn rotation_group(storage: &str, matmul: &str, inputs: usize) -> PyResult<usize> {
-    guarded(|| Ok(matmul_named(matmul)?.rotation(storage_named(storage)?, inputs).group()))
+fn rotation_group(storage: RawFormat, matmul: &str, inputs: usize) -> PyResult<usize> {
+    guarded(|| Ok(matmul_named(matmul)?.rotation(storage_of(&storage)?, inputs).group()))
 }
 
 /// A view as Python has it, and whether it is written.
@@ -71,28 +69,4 @@ pub fn raw_views(region: &region::Region, workspace: Option<View>) -> Vec<Access
         ((view.ptr, view.dtype.name(), ordinal, view.shape(), [view.batch_stride, view.row_stride, 1]), name == "out")
     };
     region.views().into_iter().chain(workspace.map(|view| ("out", view))).map(access).collect()
-}
-
-#[pyclass(frozen, module = "lorasafe._native")]
-pub struct Region(pub region::Region);
-
-#[pymethods]
-impl Region {
-    /// From the parts in `lorasafe.engine.regions`. `view` is `Executor.view`.
-    #[new]
-    fn new<'py>(
-        before: Object<'py>,
-        leaf: Option<Object<'py>>,
-        after: Object<'py>,
-        view: Object<'py>,
-    ) -> PyResult<Self> {
-        let viewed = |tensor: &Object<'py>, name| viewed(&view, tensor, name);
-        let (before, after) = (before_from(&before, &viewed)?, after_from(&after, &viewed)?);
-        let leaf = leaf.map(|leaf| leaf_from(&leaf, &viewed)).transpose()?;
-        guarded(|| region::Region::new(before, leaf, after).map(Self))
-    }
-
-    fn views(&self, workspace: Option<RawView>) -> PyResult<Vec<Access>> {
-        guarded(|| Ok(raw_views(&self.0, optional(workspace, "workspace")?)))
-    }
 }

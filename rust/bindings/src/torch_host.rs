@@ -15,12 +15,13 @@ use pyo3::pybacked::PyBackedStr;
 use pyo3::types::PyTuple;
 
 use crate::backend::{Backend, capture_named};
-use crate::error::{exception, is_out_of_memory, unwinding};
-use crate::parts::{Object, branch_from, leaf_with};
+use crate::error::{exception, guarded, is_out_of_memory, unwinding};
+use crate::parts::{Object, after_from, before_from, branch_from, leaf_from, leaf_with};
 use crate::region::{raw_views, viewed};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(run_leaf, module)?)?;
+    module.add_function(wrap_pyfunction!(run_region, module)?)?;
     module.add_class::<BranchViews>()
 }
 
@@ -42,6 +43,27 @@ fn run_leaf<'py>(
         (Before::Plain { x: host.viewed(&host.like, "x")? }, After::Store { out: host.viewed(&out, "out")? });
     unwinding(|| host.with_leaf(0, |host, leaf| host.launch(&Region::new(before, Some(leaf), after)?, false)))?
         .map_err(|Failure(error)| error)
+}
+
+/// Runs one region, from the parts in `lorasafe.engine.regions`. `like` is the input in `before`.
+#[pyfunction]
+fn run_region<'py>(
+    executor: Object<'py>,
+    like: Object<'py>,
+    before: Object<'py>,
+    leaf: Option<Object<'py>>,
+    after: Object<'py>,
+    capture: &str,
+    launch: RawLaunch,
+) -> PyResult<()> {
+    let py = executor.py();
+    let mut host = Torch::new(executor, like, PyTuple::empty(py), py.None().into_bound(py), launch)?;
+    let view = |tensor: &Object<'py>, name| host.viewed(tensor, name);
+    let (before, after) = (before_from(&before, &view)?, after_from(&after, &view)?);
+    let viewed_leaf = leaf.as_ref().map(|leaf| leaf_from(leaf, &view)).transpose()?;
+    let (region, capture) = guarded(|| Ok((Region::new(before, viewed_leaf, after)?, capture_named(capture)?)))?;
+    (host.lent, host.launch.capture) = (leaf, capture);
+    unwinding(|| host.launch(&region, false))?.map_err(|Failure(error)| error)
 }
 
 /// Remembers the views of the branch that a site last lent. They are most of a leaf's tensors, and we made them, so
@@ -152,7 +174,8 @@ impl<'py> Torch<'py> {
             let tensor = self.executor.call_method1(intern!(self.executor.py(), "workspace"), (bytes,))?;
             self.workspace = Some(self.held(tensor)?);
         }
-        self.launch.workspace = self.workspace.as_ref().filter(|_| bytes > 0).map(|(_, view)| view.columns(0..bytes));
+        self.launch.workspace =
+            self.workspace.as_ref().filter(|_| bytes > 0).map(|(_, view)| view.columns(0..bytes.min(view.width)));
         Ok(kept)
     }
 }

@@ -25,7 +25,8 @@ pub struct Launch {
 }
 
 /// When a region is captured in a CUDA graph.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Capture {
     #[default]
     Never,

@@ -1,5 +1,9 @@
 //! Element types and weight storage formats.
 
+use serde::Deserialize;
+
+use crate::{Error, Result};
+
 /// The element type of a tensor.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum DType {
@@ -138,20 +142,67 @@ pub enum Storage {
 }
 
 impl Storage {
-    /// The storage that torch or GGUF calls `name`. Rotated int8 is named with its group, as `int8_convrot_256`.
-    pub fn from_name(name: &str) -> Option<Self> {
-        if let Some(group) = name.strip_prefix("int8_convrot_") {
-            return Rotation::new(group.parse().ok()?).map(Self::Int8);
-        }
-        match DType::from_name(name) {
-            Some(DType::I8) => Some(Self::Int8(Rotation::NONE)),
-            Some(dtype) => dtype.is_float().then_some(Self::Float(dtype)),
-            None => Gguf::from_name(name).map(Self::Gguf),
-        }
+    /// From the fields of Python's `WeightFormat`. `None` for the kind that our kernels do not read.
+    ///
+    /// # Errors
+    ///
+    /// If the fields describe no format of their kind.
+    pub fn from_fields(kind: &str, name: &str, block_values: usize) -> Result<Option<Self>> {
+        let storage = match kind {
+            "other" => return Ok(None),
+            "float" => DType::from_name(name).filter(|dtype| dtype.is_float()).map(Self::Float),
+            "int8" => Rotation::new(block_values).map(Self::Int8),
+            "gguf" => Gguf::from_name(name).map(Self::Gguf),
+            _ => None,
+        };
+        storage.map(Some).ok_or_else(|| Error::Input(format!("unknown weight storage: {name}")))
     }
 
     /// Whether a value has 8 bits or fewer, so that a LoRA must not be rounded into it.
     pub const fn is_narrow(self) -> bool {
         !matches!(self, Self::Float(dtype) if dtype.is_compute())
+    }
+}
+
+/// The format of a layer's weight, whether or not our kernels read it. `python/lorasafe/engine/formats.py` mirrors it.
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "(String, String, usize, usize)")]
+pub struct WeightFormat {
+    /// As users read it.
+    pub name: String,
+    /// Absent where only ComfyUI multiplies it.
+    pub storage: Option<Storage>,
+}
+
+impl WeightFormat {
+    pub fn is_int8(&self) -> bool {
+        matches!(self.storage, Some(Storage::Int8(_)))
+    }
+
+    /// Whether it is one float of the dtype that torch calls `name` for each value.
+    pub fn is_dtype(&self, name: &str) -> bool {
+        matches!(self.storage, Some(Storage::Float(dtype)) if dtype.name() == name)
+    }
+
+    /// As [`Storage::is_narrow`]. A format that we do not read is taken to be.
+    pub fn is_narrow(&self) -> bool {
+        self.storage.is_none_or(Storage::is_narrow)
+    }
+}
+
+impl TryFrom<(String, String, usize, usize)> for WeightFormat {
+    type Error = Error;
+
+    fn try_from((kind, name, block_values, _): (String, String, usize, usize)) -> Result<Self> {
+        Ok(Self { storage: Storage::from_fields(&kind, &name, block_values)?, name })
+    }
+}
+
+#[cfg(test)]
+impl From<&str> for WeightFormat {
+    fn from(name: &str) -> Self {
+        let known = |kind| Storage::from_fields(kind, name, 1).ok().flatten();
+        let storage = if name.starts_with("int8") { known("int8") } else { known("float").or(known("gguf")) };
+        Self { name: name.into(), storage }
     }
 }

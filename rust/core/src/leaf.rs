@@ -29,7 +29,8 @@ pub struct Weight {
 }
 
 /// The precision of a leaf's main matmul. The branch is never quantised.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Matmul {
     /// The weight is widened to the activations' dtype or beyond.
     Widened,

@@ -4,6 +4,7 @@
 
 pub mod attention;
 pub mod backend;
+pub mod checkpoint;
 pub mod dtype;
 pub mod error;
 pub mod leaf;

@@ -11,7 +11,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::dtype::Storage;
+use crate::dtype::WeightFormat;
 
 /// `auto` merges into 16 or 32 bits where a branch would add this share to a layer's time...
 const MERGE_SHARE: f64 = 0.125;
@@ -40,7 +40,7 @@ pub struct Run {
     /// In the whole batch.
     pub image_tokens: usize,
     /// How the patched parameters are stored: dtypes, GGUF block formats or the names of other layouts.
-    pub storages: Vec<String>,
+    pub storages: Vec<WeightFormat>,
     /// Absent on any other device.
     pub gpu: Option<Gpu>,
 }
@@ -196,9 +196,8 @@ impl Stack {
     /// Whether the stored values are to be left alone at any cost. That goes for the few wide layers of a quantised
     /// model too, since merging into one reloads them all. A layout that we do not know is taken to be quantised.
     fn is_protected(&self) -> bool {
-        let is_narrow = |name: &String| Storage::from_name(name).is_none_or(Storage::is_narrow);
         let switched = self.patches.iter().any(|patch| patch.switch != Switch::Always);
-        self.run.mode == Mode::Branch || switched || self.run.storages.iter().any(is_narrow)
+        self.run.mode == Mode::Branch || switched || self.run.storages.iter().any(WeightFormat::is_narrow)
     }
 
     fn all_to_host(&self, reason: impl Into<String>) -> Outcome {

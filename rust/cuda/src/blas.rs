@@ -190,7 +190,7 @@ fn known_fault(release: usize, problem: &Problem) -> Option<&'static str> {
 }
 
 /// One problem's descriptors and its chosen algorithm.
-struct Plan {
+struct MatmulDescriptors {
     operation: Owned,
     /// Of `A`, `B` and `D`.
     layouts: [Owned; 3],
@@ -203,7 +203,7 @@ pub struct Blas {
     pub release: usize,
     pub tuner: Arc<Tuner>,
     /// With whether the algorithm was searched for, so that no run's bits depend on the mode of an earlier one.
-    plans: HashMap<(Problem, bool), Plan>,
+    plans: HashMap<(Problem, bool), MatmulDescriptors>,
     /// As the last product was prepared.
     searched: bool,
     handle: Owned,
@@ -241,7 +241,7 @@ impl Blas {
         }
         let api = &self.api;
         let layouts = [api.layout(&problem.weight)?, api.layout(&problem.x)?, api.layout(&problem.y)?];
-        let mut plan = Plan { operation: api.operation(problem)?, layouts, algorithm: None };
+        let mut plan = MatmulDescriptors { operation: api.operation(problem)?, layouts, algorithm: None };
         let candidates = self.candidates(&plan, product, if self.searched { CANDIDATES } else { 1 })?;
         plan.algorithm = candidates.first().copied();
         if let Some(stream) = tune_on.filter(|_| candidates.len() > 1) {
@@ -266,14 +266,14 @@ impl Blas {
     }
 
     /// Sets the address that travels in the descriptor. The heuristic reads its alignment.
-    fn point(&self, plan: &Plan, product: &Product) -> Result<()> {
+    fn point(&self, plan: &MatmulDescriptors, product: &Product) -> Result<()> {
         if product.problem.has_bias {
             self.api.set(&plan.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias)?;
         }
         Ok(())
     }
 
-    fn candidates(&self, plan: &Plan, product: &Product, most: usize) -> Result<Vec<Algorithm>> {
+    fn candidates(&self, plan: &MatmulDescriptors, product: &Product, most: usize) -> Result<Vec<Algorithm>> {
         self.point(plan, product)?;
         let preference = self.api.preference(&product.problem)?;
         let (handle, operation, [a, b, d]) =
@@ -310,7 +310,13 @@ impl Blas {
     /// # Safety
     ///
     /// As for [`Self::launch`].
-    unsafe fn matmul(&self, plan: &Plan, algorithm: Option<&Algorithm>, product: &Product, stream: Raw) -> Result<()> {
+    unsafe fn matmul(
+        &self,
+        plan: &MatmulDescriptors,
+        algorithm: Option<&Algorithm>,
+        product: &Product,
+        stream: Raw,
+    ) -> Result<()> {
         self.point(plan, product)?;
         let Product { problem, x, weight, y, workspace, .. } = *product;
         // Zero has the same bits in every type, and CUDA's hosts keep an f16 in the first two of these bytes.

@@ -30,7 +30,7 @@ pub struct Run {
     pub placed: bool,
 }
 
-pub struct Plan {
+pub struct LaunchSequence {
     pub lowered: Lowered,
     /// Absent where there is no main matmul to route.
     route: Option<Route>,
@@ -41,7 +41,7 @@ pub struct Plan {
     short_of_memory: bool,
 }
 
-impl Plan {
+impl LaunchSequence {
     pub fn workspace_bytes(&self) -> usize {
         self.undecided.as_ref().map_or(0, Entrants::workspace_bytes).max(self.lowered.workspace_bytes)
     }
@@ -61,7 +61,7 @@ pub struct Plans {
     policy: Policy,
     run: Run,
     tuner: Arc<Tuner>,
-    by_shape: HashMap<Shape, Plan>,
+    by_shape: HashMap<Shape, LaunchSequence>,
     pub routed: Routed,
 }
 
@@ -82,7 +82,7 @@ impl Plans {
         self.tuner.begin_run(tune::gpu_seconds(run.thorough));
     }
 
-    pub fn get(&mut self, shape: &Shape) -> Result<&Plan> {
+    pub fn get(&mut self, shape: &Shape) -> Result<&LaunchSequence> {
         if !self.by_shape.contains_key(shape) {
             if self.by_shape.len() >= MOST_SHAPES {
                 self.by_shape.clear();
@@ -103,7 +103,7 @@ impl Plans {
     }
 
     /// Takes out an undecided shape's plan, and what it is to be tried on. If the trials fail, it is planned afresh.
-    pub fn take_undecided(&mut self, shape: &Shape) -> Option<(Plan, Entrants)> {
+    pub fn take_undecided(&mut self, shape: &Shape) -> Option<(LaunchSequence, Entrants)> {
         let mut plan = self.by_shape.remove(shape)?;
         plan.undecided.take().map(|entrants| (plan, entrants))
     }
@@ -112,7 +112,7 @@ impl Plans {
     pub fn decide(
         &mut self,
         shape: &Shape,
-        plan: Plan,
+        plan: LaunchSequence,
         entrants: &Entrants,
         trials: &mut impl Trials<Stop = Error>,
     ) -> Result<()> {
@@ -129,7 +129,7 @@ impl Plans {
             None => contest.confirm(&favourite(stored, entrants), trials)?,
         };
         let route = choice.winner.and_then(|name| name.parse().ok()).unwrap_or(Route::Plain);
-        self.put(shape, route, Plan { dropped: choice.dropped, ..plan })
+        self.put(shape, route, LaunchSequence { dropped: choice.dropped, ..plan })
     }
 
     /// Moves a shape that cuBLASLt has refused to a route without it. False if it is on one already.
@@ -155,13 +155,13 @@ impl Plans {
         Ok(less)
     }
 
-    fn put(&mut self, shape: &Shape, route: Route, plan: Plan) -> Result<()> {
+    fn put(&mut self, shape: &Shape, route: Route, plan: LaunchSequence) -> Result<()> {
         let lowered = lower(shape, self.arch, route)?;
-        self.by_shape.insert(shape.clone(), Plan { lowered, route: Some(route), ..plan });
+        self.by_shape.insert(shape.clone(), LaunchSequence { lowered, route: Some(route), ..plan });
         Ok(())
     }
 
-    fn plan(&self, shape: &Shape, short_of_memory: bool) -> Result<Plan> {
+    fn plan(&self, shape: &Shape, short_of_memory: bool) -> Result<LaunchSequence> {
         let routes = routes(shape, self.arch);
         let (mut route, mut undecided) = (routes.first().copied(), None);
         match self.policy {
@@ -176,7 +176,7 @@ impl Plans {
             _ => {}
         }
         let lowered = lower(shape, self.arch, route.unwrap_or(Route::Library))?;
-        Ok(Plan { lowered, route, dropped: Vec::new(), undecided, short_of_memory })
+        Ok(LaunchSequence { lowered, route, dropped: Vec::new(), undecided, short_of_memory })
     }
 
     /// What a route is chosen for, in full and in words.

@@ -9,6 +9,7 @@ import torch
 from lorasafe.engine.cuda.device import route_policy
 from lorasafe.engine.regions import Activate, Branch, GateResidual, Leaf, NormModulate, QkNormRope, Up
 from region_formulas import expect_after, expect_before, expect_leaf
+from weight_formats import format_of
 
 BF16, F16, F32 = FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 BEFORES = ["plain", "norm", "gelu_tanh", "swiglu"]
@@ -104,14 +105,16 @@ class Draw:
         scale = torch.tensor(inputs**-0.5 / 50) if storage.itemsize == 1 else None
         weight = self.tensor(outputs, inputs, size=50 if storage.itemsize == 1 else inputs**-0.5, dtype=storage)
         branch = self.branch(outputs, inputs, [(0, outputs, 0, rank)]) if rank else None
-        return Leaf(weight, name(storage), scale, self.tensor(outputs, size=0.1) if bias else None, branch, matmul)
+        return Leaf(weight, format_of(storage), scale, self.tensor(outputs, size=0.1) if bias else None, branch, matmul)
 
     def int8(self, outputs, inputs, group, rank=0, per_output=True):
         """A leaf as ComfyUI stores it, and the same with its true values."""
         codes = self.tensor(outputs, inputs, size=25, dtype=torch.int8)
         scale = (torch.rand(outputs if per_output else 1) + 0.5) * inputs**-0.5 / 25
         leaf = self.leaf(outputs, inputs, rank=rank, matmul="int8")
-        leaf = leaf._replace(weight=codes, storage=f"int8_convrot_{group}" if group > 1 else "int8", scale=scale)
+        leaf = leaf._replace(
+            weight=codes, storage=format_of(f"int8_convrot_{group}" if group > 1 else "int8"), scale=scale
+        )
         return leaf, unrotated(leaf, group)._replace(weight=rotate(codes, group) * scale[:, None], scale=None)
 
     def qkv(self, storage=None, rank=4, matmul="widened"):

@@ -24,6 +24,7 @@ from cuda_cases import (
 )
 from cuda_emulator import emulated
 from region_formulas import branch_weight, expect_after, expect_before
+from weight_formats import format_of
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 ROUNDING = {BF16: 2**-8, F16: 2**-8, F32: 5e-4}
@@ -44,7 +45,7 @@ def rounded(values, matmul, group):
 
 def modelled(gpu, before, leaf, after, group):
     x, weight = expect_before(before), leaf.weight.double()
-    if not leaf.storage.startswith("int8") and (leaf.matmul == "int8" or leaf.weight.dtype not in (E4M3, E5M2)):
+    if leaf.storage.kind != "int8" and (leaf.matmul == "int8" or leaf.weight.dtype not in (E4M3, E5M2)):
         weight = rounded(weight, leaf.matmul, group)
     codes = rounded(x, leaf.matmul, group)
     y = codes @ weight.T * (1 if leaf.scale is None else leaf.scale)
@@ -148,7 +149,7 @@ def test_other_storages_and_the_widest_rows(gpu, matmul):
     check(
         gpu,
         draw.rows(512),
-        draw.leaf(32, 512, matmul=matmul)._replace(weight=blocks, storage="Q6_K"),
+        draw.leaf(32, 512, matmul=matmul)._replace(weight=blocks, storage=format_of("Q6_K")),
         draw.rows(32),
         values,
     )

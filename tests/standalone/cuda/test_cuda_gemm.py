@@ -7,6 +7,7 @@ import torch
 from cuda_cases import BF16, F16, TILES, Draw, check, error, expect, gguf_weight, name, pinned, run
 from cuda_emulator import Violation, emulated
 from lorasafe.engine.regions import GateResidual, Leaf
+from weight_formats import format_of
 
 each_tile = pytest.mark.parametrize("tile", TILES)
 
@@ -19,7 +20,7 @@ def assert_exact_sums(gpu, tokens, inputs, outputs):
     sums = x.double() @ codes.double().T
     assert sums.abs().max() < 2**22
     top = (sums / 128).half()
-    leaf = Leaf(codes.to(torch.int8), "int8", torch.tensor([1 / 128]), matmul="int8")
+    leaf = Leaf(codes.to(torch.int8), format_of("int8"), torch.tensor([1 / 128]), matmul="int8")
     rest = run(gpu, x.half(), leaf, GateResidual(-top, torch.ones(1, 1, outputs, dtype=F16)))
     assert torch.equal((top.double() + rest.double()) * 128, sums)
 
@@ -68,7 +69,7 @@ def test_regions_on_16_bit_fp8_and_gguf_weights(gpu, dtype):
             draw, outputs = Draw(dtype, *size), 264 + 5 * size[2]
             check(gpu, draw.before(before, 136), draw.leaf(outputs, 136, storage, rank=5), draw.after(after, outputs))
         draw, (blocks, values) = Draw(dtype, 3, 1), gguf_weight("Q4_K", 40, 256)
-        leaf = draw.leaf(40, 256, rank=8)._replace(weight=blocks, storage="Q4_K")
+        leaf = draw.leaf(40, 256, rank=8)._replace(weight=blocks, storage=format_of("Q4_K"))
         check(gpu, draw.before("norm", 256), leaf, draw.rows(40), values)
 
 

@@ -23,6 +23,7 @@ from cuda_cases import (
 )
 from cuda_emulator import emulated
 from lorasafe.engine.regions import Activate, GateResidual, Leaf, NormModulate
+from weight_formats import format_of
 
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]
 odd_or_not = pytest.mark.parametrize("odd", [False, True], ids=["aligned", "unaligned"])
@@ -108,7 +109,13 @@ def test_a_token_or_two_on_a_weight_of_another_format(gpu, dtype, odd):
 @pytest.mark.parametrize("format", GGUF_HALVES)
 def test_a_token_on_gguf_blocks(gpu, format):
     draw, (blocks, values) = Draw(F32, 1, 1), gguf_weight(format, 24, 1280)
-    check(gpu, draw.rows(1280), draw.leaf(24, 1280)._replace(weight=blocks, storage=format), draw.rows(24), values)
+    check(
+        gpu,
+        draw.rows(1280),
+        draw.leaf(24, 1280)._replace(weight=blocks, storage=format_of(format)),
+        draw.rows(24),
+        values,
+    )
 
 
 def test_a_modulation_layer_is_one_launch_that_reads_its_weight_once():
@@ -159,7 +166,7 @@ def test_float_weights_are_widened(gpu, dtype):
 def widened(gpu, weight, storage, inputs):
     """The weight's values as the matmul sees them."""
     out = torch.zeros(1, inputs, len(weight))
-    gpu.run(torch.eye(inputs)[None], Leaf(weight, storage), out)
+    gpu.run(torch.eye(inputs)[None], Leaf(weight, format_of(storage)), out)
     return out[0].T
 
 
@@ -181,7 +188,7 @@ def test_gguf_blocks_are_widened_as_the_gguf_package_does(gpu, format):
 
 def test_a_gguf_leaf_with_a_lora(gpu):
     draw, (blocks, values) = Draw(F16), gguf_weight("Q4_K", 384, 256)
-    leaf = draw.leaf(384, 256, rank=8)._replace(weight=blocks, storage="Q4_K")
+    leaf = draw.leaf(384, 256, rank=8)._replace(weight=blocks, storage=format_of("Q4_K"))
     check(gpu, draw.before("norm", 256), leaf, draw.after("rope", 384), values)
 
 
@@ -223,7 +230,7 @@ def test_turing_rounds_bf16_as_later_gpus_do():
         [0x3F808000, 0x3F818000, 0x3F808001, 0x7F7FFFFF, 0x7FFFFFFF, 0x8000, 0x18000, 0], dtype=torch.int32
     )
     weight, out = bits.view(F32)[:, None], torch.zeros(1, 1, 8, dtype=BF16)
-    emulated((7, 5)).run(torch.ones(1, 1, 1, dtype=BF16), Leaf(weight, "float32"), out)
+    emulated((7, 5)).run(torch.ones(1, 1, 1, dtype=BF16), Leaf(weight, format_of("float32")), out)
     torch.testing.assert_close(out[0].T, weight.to(BF16), rtol=0, atol=0, equal_nan=True)
 
 

@@ -10,8 +10,7 @@ from lorasafe.comfyui.fused.context import Context
 from lorasafe.comfyui.fused.family import Family
 from lorasafe.comfyui.fused.runner import BlockRunner, FindLeaf
 from lorasafe.comfyui.host.swaps import notice_calls
-
-TAKEN_OVER = "another node runs the block its own way"
+from lorasafe.fallbacks import Fallback, Reason
 
 
 class BlockRunners:
@@ -52,7 +51,8 @@ class BlockRunners:
         """Reports each block that ran without us. One that was skipped, as caches do, used none of its layers."""
         for runner in self._current if self._used else ():
             if runner.path in self._used and not runner.reached:
-                runner.falls_back(TAKEN_OVER if runner.type else f"unknown block class {type(runner.block).__name__}")
+                reason = Reason.TAKEN_OVER if runner.type else Reason.UNKNOWN_CLASS
+                runner.falls_back(Fallback(reason, type(runner.block).__name__))
 
     def close(self) -> None:
         self._undo.close()

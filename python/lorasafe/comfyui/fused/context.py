@@ -14,6 +14,7 @@ from lorasafe.comfyui.fused.ways import Ways
 from lorasafe.engine import devices, plans
 from lorasafe.engine.cuda import self_check
 from lorasafe.engine.executor import Executor
+from lorasafe.fallbacks import Fallback, Reason
 from lorasafe.report import Report
 from lorasafe.settings import CompileSettings
 
@@ -44,17 +45,17 @@ class Context:
         call: plans.Call,
         device: torch.device,
         around: tuple[str, str] | None = None,
-    ) -> tuple[plans.Plan, Executor | None]:
+    ) -> tuple[plans.ExecutionPlan, Executor | None]:
         """`around` names the work before and after a lone leaf."""
         try:
             executor = devices.executor_for(device)
         except _native.UnavailableError as error:
-            return plans.plan(name, modules, block, call, plans.Device(str(device), str(error)), self.settings), None
+            facts = plans.Device(str(device), Fallback(Reason.STATED, str(error)))
+            return plans.plan(name, modules, block, call, facts, self.settings), None
         if executor not in self.executors:
             self.executors.add(executor)
             self.ways.meet(executor)
-        lossy = tuple(matmul for matmul in executor.matmuls() if matmul != "widened")
-        facts = plans.Device(str(device), None, executor.kind == "cuda", lossy)
+        facts = plans.Device(str(device), None, executor.kind == "cuda", executor.matmuls())
         plan = plans.plan(name, modules, block, call, facts, self.settings)
         if around:
             plan = plan._replace(leaves=tuple(leaf._replace(around=around) for leaf in plan.leaves))
@@ -63,16 +64,16 @@ class Context:
         return plan, executor
 
     def _self_checked(
-        self, name: str, executor: Executor, plan: plans.Plan, modules: list[dict[str, Any]], dtype: str
+        self, name: str, executor: Executor, plan: plans.ExecutionPlan, modules: list[dict[str, Any]], dtype: str
     ) -> list[dict[str, Any]] | None:
         """`modules` with each leaf marked whose kind the GPU gets wrong, if there is any."""
         by_path, failed = {module["path"]: module for module in modules}, False
         for leaf in (leaf for leaf in plan.leaves if leaf.native):
             weight = by_path[leaf.path]["weight"]
-            if why := self_check.problem(executor, plan, leaf, dtype, weight["storage"], weight["branch"]):
-                by_path[leaf.path], failed = by_path[leaf.path] | {"weight": weight | {"mismatch": why}}, True
+            if why := self_check.problem(executor, leaf, dtype, weight["storage"], weight["branch"]):
+                by_path[leaf.path], failed = by_path[leaf.path] | {"weight": weight | {"obstacle": why}}, True
                 if not leaf.path:  # A block reports its own leaves.
-                    self.report.add(self.report.host_leaves, why, name)
+                    self.report.add(self.report.host_leaves, str(why), name)
         return list(by_path.values()) if failed else None
 
     def debug(self, name: str, text: str) -> None:

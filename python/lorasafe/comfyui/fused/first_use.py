@@ -23,6 +23,7 @@ from lorasafe.comfyui.fused.leaves import LeafRunners
 from lorasafe.comfyui.fused.runner import BlockRunner
 from lorasafe.engine import devices
 from lorasafe.engine.executor import Executor
+from lorasafe.fallbacks import Fallback, Reason
 from lorasafe.report import Report
 from lorasafe.settings import CompileSettings
 
@@ -32,10 +33,10 @@ _CHUNK_TOKENS = 4
 _SMALL_COLUMNS = 128
 
 _lock = threading.Lock()
-_results: dict[tuple[Any, ...], str | None] = {}
+_results: dict[tuple[Any, ...], Fallback | None] = {}
 
 
-def check(known: HostBlock, executor: Executor, dtype: torch.dtype, variant: Any, chunked: bool) -> str | None:
+def check(known: HostBlock, executor: Executor, dtype: torch.dtype, variant: Any, chunked: bool) -> Fallback | None:
     """Why blocks like this one must run the host's `forward`, or `None`."""
     form = (known.type, known.type.narrow(known.type.sizes(known.block)), variant, chunked)
     # 16-bit rounding would hide a small change in the maths, so f32 on the CPU is always checked too.
@@ -50,18 +51,16 @@ def check(known: HostBlock, executor: Executor, dtype: torch.dtype, variant: Any
     return None
 
 
-def _verdict(block_type: BlockType, sizes: Any, variant: Any, chunked: bool, draw: Draw) -> str | None:
+def _verdict(block_type: BlockType, sizes: Any, variant: Any, chunked: bool, draw: Draw) -> Fallback | None:
     try:
         error = difference(block_type, sizes, variant, chunked, draw)
     except (comfy.model_management.InterruptProcessingException, torch.OutOfMemoryError):
         raise
     except _native.UnavailableError as failure:
-        return str(failure)
+        return Fallback(Reason.STATED, str(failure))
     except Exception as failure:
-        return f"the first-use check could not run on this ComfyUI ({type(failure).__name__}: {failure})"
-    if error <= TOLERANCE[draw.dtype]:
-        return None
-    return "the first-use check found that this ComfyUI's block computes something else"
+        return Fallback(Reason.CHECK_CRASHED, f"{type(failure).__name__}: {failure}")
+    return None if error <= TOLERANCE[draw.dtype] else Fallback(Reason.CHECK_DIFFERS)
 
 
 @torch.no_grad()

@@ -22,6 +22,7 @@ from lorasafe.comfyui.host.layer_calls import ALONE, Around, call_with
 from lorasafe.comfyui.weights.layouts import Layout, folded_linear, layout_of
 from lorasafe.engine.branch import Packing, Stack, add_branch
 from lorasafe.engine.executor import Executor
+from lorasafe.engine.formats import OF_DTYPE, WeightFormat
 from lorasafe.engine.plans import Call, LeafPlan
 from lorasafe.engine.regions import Branch, Leaf
 from lorasafe.engine.sites import NativeSite
@@ -92,6 +93,7 @@ class LeafRunner(inspection.Swapped):
         with self.base_weight:
             return {
                 "storage": layout.storage(module),
+                "obstacle": layout.obstacle(module),
                 "host_fp8": layout.host_fp8(module),
                 "host_format": layout.host_format(module),
                 "branch": self.stack is not None,
@@ -101,12 +103,12 @@ class LeafRunner(inspection.Swapped):
         if self.stack and self.stack.fold:  # Its weight is a new wide tensor at each use.
             plan = plan._replace(matmul="widened", capture="never")
         storage, branch = self.weight_facts()["storage"], ", LoRA beside them" if self.stack else ""
-        if plan.matmul == "int8" and not storage.startswith("int8"):
+        if plan.matmul == "int8" and storage.kind != "int8":
             self.context.report.add_note(
                 "matmul=int8 quantises weights on every step; loading the model as int8 spares that"
             )
         graph = "" if plan.capture == "never" else ", CUDA graph"
-        self.context.debug(self.path, f"fused, {storage} weights, {plan.matmul} matmul{branch}{graph}")
+        self.context.debug(self.path, f"fused, {storage.name} weights, {plan.matmul} matmul{branch}{graph}")
         lender = _Lender(self, executor, plan.matmul, storage)
         return NativeSite(executor, lender.borrow, self.module.out_features, plan, autotune)
 
@@ -150,9 +152,9 @@ class LeafRunner(inspection.Swapped):
 class _Lender:
     """Lends one site its leaf's weight and branch. It runs for every leaf on every step."""
 
-    def __init__(self, runner: LeafRunner, executor: Executor, matmul: Matmul, storage: str) -> None:
+    def __init__(self, runner: LeafRunner, executor: Executor, matmul: Matmul, storage: WeightFormat) -> None:
         self._runner, self._on_cpu, self._matmul, self._storage = runner, executor.kind == "cpu", matmul, storage
-        self._forms: dict[tuple[str, torch.dtype], tuple[Matmul, Packing]] = {}
+        self._forms: dict[tuple[WeightFormat, torch.dtype], tuple[Matmul, Packing]] = {}
 
     def borrow(self, x: Tensor) -> Leaf | AbstractContextManager[Leaf]:
         comfy.ops.run_every_op()  # Raises if the user has cancelled.
@@ -173,7 +175,7 @@ class _Lender:
     def _folded(self, fold: Callable[[Tensor], Tensor], x: Tensor) -> Iterator[Leaf]:
         runner = self._runner
         with runner.base_weight, runner.layout.borrow_copy(runner.module, x) as (weight, bias):
-            yield self._with_branch(Leaf(fold(weight), DTYPE_NAMES[x.dtype], None, bias), x)
+            yield self._with_branch(Leaf(fold(weight), OF_DTYPE[x.dtype], None, bias), x)
 
     def _with_branch(self, lent: Leaf, x: Tensor) -> Leaf:
         weight, storage, scale, bias, _, _ = lent
@@ -181,10 +183,10 @@ class _Lender:
         matmul, packing = self._forms.get(key) or self._forms.setdefault(key, self._form(storage, x))
         return Leaf(weight, storage, scale, bias, self._runner.branch(packing), matmul)
 
-    def _form(self, storage: str, x: Tensor) -> tuple[Matmul, Packing]:
+    def _form(self, storage: WeightFormat, x: Tensor) -> tuple[Matmul, Packing]:
         stack = self._runner.stack
         # An int8 layer that the host has begun to patch on each use lends floats, which it would not quantise.
-        matmul: Matmul = "widened" if self._storage.startswith("int8") and storage != self._storage else self._matmul
+        matmul: Matmul = "widened" if self._storage.kind == "int8" and storage != self._storage else self._matmul
         # The CPU widens factors as it goes. A GPU wants them in the activations' dtype.
         dtype = stack.stored_dtype if stack and self._on_cpu else x.dtype
         rotation = _native.rotation_group(storage, matmul, self._runner.module.in_features)

@@ -25,13 +25,14 @@ from lorasafe.comfyui.fused.ways import Planned
 from lorasafe.comfyui.host import casting
 from lorasafe.comfyui.weights.norms import norm_vector
 from lorasafe.engine.executor import Executor, Spans
-from lorasafe.engine.plans import Block, Call, Plan
+from lorasafe.engine.plans import Block, Call, ExecutionPlan
 from lorasafe.engine.program import Program
 from lorasafe.engine.sites import HeldWeights, as_rows
 from lorasafe.engine.tensors import DTYPE_NAMES
+from lorasafe.fallbacks import Fallback, Reason
 
 FindLeaf = Callable[[str, Any], LeafRunner | None]
-FirstUseCheck = Callable[[HostBlock, Executor, torch.dtype, Any, bool], str | None]
+FirstUseCheck = Callable[[HostBlock, Executor, torch.dtype, Any, bool], Fallback | None]
 """Why a block cannot run this variant of its program, chunked or not, on that executor. `None` if it can."""
 _ONCE = nullcontext()
 _HELD_SHARE = 8
@@ -42,7 +43,12 @@ class Prepared:
     """A plan, with the modules of one live block bound to it."""
 
     def __init__(
-        self, runner: BlockRunner, program: Program, plan: Plan, executor: Executor, leaves: dict[str, LeafRunner]
+        self,
+        runner: BlockRunner,
+        program: Program,
+        plan: ExecutionPlan,
+        executor: Executor,
+        leaves: dict[str, LeafRunner],
     ) -> None:
         self._path, self._block, self._context = runner.path, runner.block, runner.context
         self._plan, self._executor, self._reported = plan, executor, False
@@ -106,7 +112,7 @@ class Prepared:
             if leaf.native:
                 report.fused.add(name)
             elif leaf.fallback:
-                report.add(report.host_leaves, leaf.fallback, name)
+                report.add(report.host_leaves, str(leaf.fallback), name)
                 self._context.debug(name, f"left to ComfyUI: {leaf.fallback}")
 
 
@@ -140,14 +146,14 @@ class BlockRunner(inspection.Swapped):
         try:
             return self.type.run(call)
         except _native.UnboundError as error:  # No activation has been touched.
-            self.falls_back(str(error), args, kwargs)
+            self.falls_back(Fallback(Reason.STATED, str(error)), args, kwargs)
         with call.answered():
             return self._on_the_host(args, kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return copy.deepcopy(self.previous or MethodType(type(self.block).forward, self.block), memo)
 
-    def falls_back(self, reason: str, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> None:
+    def falls_back(self, reason: Fallback, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> None:
         """Reports that the host runs this block, or raises if the node's inputs forbid that."""
         values = (*args, *(kwargs or {}).values())
         x = next((it for it in values if isinstance(it, Tensor) and it.is_floating_point()), None)
@@ -166,13 +172,14 @@ class BlockRunner(inspection.Swapped):
         """The call, ready for its family to run, or `None` if the plan is the host's block. Nothing is changed."""
         if self._watch is None or self._watch.changed():
             self._look_again()
+        if self._known is None:
+            self.falls_back(Fallback(Reason.UNKNOWN_CLASS, type(self.block).__name__), args, kwargs)
+            return None
         try:
-            if self._known is None:
-                raise UnknownError(f"unknown block class {type(self.block).__name__}")
             call = self._known.call(args, kwargs)
             x, call.variant = self._known.type.read(call)
         except UnknownError as error:
-            self.falls_back(str(error), args, kwargs)
+            self.falls_back(Fallback(Reason.STATED, str(error)), args, kwargs)
             return None
         chunked = self.context.chunk_tokens is not None or x.shape[-2] > _native.LONG_SEQUENCE
         prepared = self._prepare(x, call.variant, chunked, None, call.given)
@@ -189,7 +196,7 @@ class BlockRunner(inspection.Swapped):
         self._watch = inspection.watch(list(block.modules()), (*known.code.helpers, *known.rope) if known else ())
 
     def _prepare(
-        self, x: Tensor, variant: Any, chunked: bool, unknown: str | None, given: dict[str, Any]
+        self, x: Tensor, variant: Any, chunked: bool, unknown: Fallback | None, given: dict[str, Any]
     ) -> Prepared | None:
         key = (x.dtype, inspection.global_hooks(), inspection.torch_modes(x), x.device, variant, chunked, unknown)
         if key not in self._prepared:
@@ -209,12 +216,12 @@ class BlockRunner(inspection.Swapped):
         facts[0]["replaced"] = inspection.is_replaced(block, self.previous)
         program = None
         if known and not call.unknown:
-            call = call._replace(unknown=tuple(f"replaced {name}" for name in known.code.foreign))
+            call = call._replace(unknown=tuple(Fallback(Reason.REPLACED, name) for name in known.code.foreign))
             try:
                 sizes = known.type.sizes(block)
                 program = known.type.describe(sizes, chunked, variant, lambda at: inspection.norm_eps(modules.get(at)))
             except UnknownError as error:
-                call = call._replace(unknown=(str(error),))
+                call = call._replace(unknown=(Fallback(Reason.STATED, str(error)),))
         described = Block(program, known.called if known else ())
 
         plan, executor = context.plan(self.path, facts, described, call, x.device)

@@ -23,9 +23,10 @@ from lorasafe.comfyui.host import block_code, casting, versions
 from lorasafe.comfyui.host.allocations import lasting_allocations
 from lorasafe.engine import tuning
 from lorasafe.engine.executor import Executor
+from lorasafe.engine.formats import WeightFormat
 from lorasafe.engine.plans import Call
 from lorasafe.engine.tuning import FUSED, HOST_BLOCK, UNGRAPHED, WAY_NAMES, WITHOUT_LORAS, Choice
-from lorasafe.reasons import WON
+from lorasafe.fallbacks import Fallback, Reason
 from lorasafe.report import Report, Speed
 from lorasafe.settings import CompileSettings
 
@@ -57,7 +58,7 @@ class Tuner(Ways):
         self._choices: dict[tuple[Executor, str], Choice | None] = {}
         self._timed: dict[str, _Timed] = {}
         self._why_untimed = "no block could be fused"
-        self._forms_run: set[tuple[str, str]] = set()
+        self._forms_run: set[tuple[WeightFormat, str]] = set()
         """The storage and matmul of each native leaf."""
         self._layers = None if self._blocks or placed else LayerTuner(model, self._settings, context.report, _stored)
 
@@ -72,7 +73,7 @@ class Tuner(Ways):
         if choice is None or way != HOST_BLOCK:
             return call._replace(way=way)
         fault = dict(choice.dropped).get(FUSED)
-        return call._replace(mismatch=f"the fused block failed its check: {fault}" if fault else WON)
+        return call._replace(mismatch=Fallback(Reason.FAILED_TRIAL, fault) if fault else Fallback(Reason.SLOWER))
 
     def ours_is_faster(self, layer: Layer) -> bool:
         """Where blocks are fused, their contest decides. A few tokens cost too little to be worth one."""
@@ -162,7 +163,7 @@ class Tuner(Ways):
 
     def _advice(self, ratio: float) -> str:
         """The one setting most likely to bring a gain."""
-        storages = {storage for storage, _ in self._forms_run}
+        storages = {storage.name for storage, _ in self._forms_run}
         has_int8 = all("int8" in executor.matmuls() for executor in self._context.executors)
         if self._settings.compile_transformer_only:
             return "turning compile_transformer_only off"
@@ -170,7 +171,7 @@ class Tuner(Ways):
             return "lora_mode=merge"
         if has_int8 and any(matmul == "widened" for _, matmul in self._forms_run):
             return "matmul=int8, which is lossy"
-        if any(matmul == "int8" and not storage.startswith("int8") for storage, matmul in self._forms_run):
+        if any(matmul == "int8" and storage.kind != "int8" for storage, matmul in self._forms_run):
             return "loading the model as int8, with our quantising model loader"
         return "a faster attention, with our attention node"
 

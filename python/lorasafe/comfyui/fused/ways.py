@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from lorasafe.comfyui.fused.runner import BlockRunner
     from lorasafe.comfyui.host.layer_calls import Around
     from lorasafe.engine.executor import Executor
-    from lorasafe.engine.plans import Call, Plan
+    from lorasafe.engine.plans import Call, ExecutionPlan
     from lorasafe.engine.program import Program
 
 
@@ -25,7 +25,7 @@ class Planned(NamedTuple):
     runner: BlockRunner
     known: HostBlock
     program: Program
-    plan: Plan
+    plan: ExecutionPlan
     executor: Executor
     modules: list[dict[str, Any]]
     """As `inspection.describe` gives them."""

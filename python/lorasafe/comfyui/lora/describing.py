@@ -18,7 +18,8 @@ from lorasafe.comfyui.lora.rotations import RotationAdapter
 from lorasafe.comfyui.lora.schedule import Switched, Window
 from lorasafe.comfyui.weights.layouts import layout_of, storage_once_loaded
 from lorasafe.engine.branch import ALWAYS
-from lorasafe.engine.tensors import DTYPE_NAMES, PLAIN_TENSORS
+from lorasafe.engine.formats import OF_DTYPE
+from lorasafe.engine.tensors import PLAIN_TENSORS
 
 _ADAPTERS = {
     weight_adapter.LoRAAdapter: ("a custom LoRA", "adds"),
@@ -56,7 +57,7 @@ def parameter(patcher: Any, key: str) -> dict[str, Any] | str:
     is_foreign = layout is None and hasattr(module, "in_features") and not has_layers and type(module) is not Linear
     if is_foreign or not (is_plain and value.is_floating_point()) or hasattr(module, f"convert_{name}"):
         return f"{type(module).__name__} layer"
-    return {"storage": DTYPE_NAMES[value.dtype], "outputs": value.numel(), "inputs": None}
+    return {"storage": OF_DTYPE[value.dtype], "outputs": value.numel(), "inputs": None}
 
 
 def patch(switched: Switched, size: tuple[int, int | None], may_act: bool) -> dict[str, Any]:

@@ -28,7 +28,7 @@ from lorasafe.comfyui.placement.hardware import NODE, Budgets, blaming, workspac
 from lorasafe.comfyui.sampling import run as runs
 from lorasafe.comfyui.sampling import session, showing
 from lorasafe.comfyui.sampling.request import request
-from lorasafe.engine.placement import Plan, plan_model
+from lorasafe.engine.placement import DeviceMap, plan_model
 from lorasafe.engine.placement.routing import BLOCK_PATCHES, Router, Stop, current
 
 KEY = "lorasafe_placement"
@@ -121,7 +121,7 @@ def _prepare_sampling(executor: Any, patcher: Any, shape: Any, conds: Any, *args
     if footprint.inpainting_streams and _inpaints(sampling.noise_mask, (sampling.latent_shapes or [shape])[0]):
         workload["held_streams"] += footprint.inpainting_streams
 
-    def plan_for(prompts: int) -> Plan:
+    def plan_for(prompts: int) -> DeviceMap:
         with blaming("budgets"):
             return plan_model(model, workload | {"batch": prompts * shape[0]}, budgets, available)
 
@@ -166,7 +166,7 @@ def _inpaints(mask: torch.Tensor | None, shape: Sequence[int]) -> bool:
     return bool((frames.amin(2) != frames.amax(2)).any())
 
 
-def _joined_or_apart(plan_for: Callable[[int], Plan], prompts: int, watched: bool) -> tuple[int, Plan]:
+def _joined_or_apart(plan_for: Callable[[int], DeviceMap], prompts: int, watched: bool) -> tuple[int, DeviceMap]:
     """How many prompts go through the model at once, and the plan for that.
 
     With room, ComfyUI joins them all. We join as many as fit, where another node may depend on it or it costs nothing.

@@ -28,6 +28,7 @@ from lorasafe.comfyui.sampling.request import TORCH_KEY
 from lorasafe.engine.tensors import stored_weight
 from lorasafe.engine.torch_compile import compiler
 from lorasafe.engine.torch_compile.targets import WHOLE_MODEL, may_capture, targets
+from lorasafe.fallbacks import Fallback, Reason
 from lorasafe.report import OPTION, Report
 from lorasafe.settings import CompileSettings
 
@@ -144,7 +145,7 @@ class _Call:
             if reason and f"{path}.".startswith(prefixes):
                 if self._settings.fullgraph:
                     raise RuntimeError(f"fullgraph: {path} cannot be compiled: {reason}. Turn fullgraph off.")
-                self._report.add(self._report.host_leaves, reason, path)
+                self._report.add(self._report.host_leaves, str(reason), path)
                 self._cover(module, "forward", compiler.outside_graph)
                 untraced.add(path)
         return untraced
@@ -195,13 +196,13 @@ class _Call:
 _check_toolchain = functools.cache(compiler.check_toolchain)
 
 
-def _why_untraceable(module: Module, device: torch.device) -> str | None:
+def _why_untraceable(module: Module, device: torch.device) -> Fallback | None:
     own, weight = vars(module), stored_weight(module)
     if "_v" in own:
-        return "dynamic VRAM loads its weight"
+        return Fallback(Reason.DYNAMIC_VRAM)
     if own.get("weight_function") or own.get("bias_function") or getattr(weight, "patches", None):
-        return "its weight is patched on each call"
-    return "its weight is offloaded" if weight is not None and weight.device.type != device.type else None
+        return Fallback(Reason.PATCHED_ON_USE)
+    return Fallback(Reason.OFFLOADED) if weight is not None and weight.device.type != device.type else None
 
 
 def _why_no_capture(device: torch.device) -> str | None:

@@ -21,9 +21,12 @@ from torch.nn import Module
 from lorasafe.comfyui.host import casting, quantised_tensors
 from lorasafe.comfyui.host.checkpoints import source_file
 from lorasafe.comfyui.host.quantised_tensors import FP8_LAYOUTS, INT8_LAYOUT, int8_group
+from lorasafe.engine import formats
+from lorasafe.engine.formats import OF_DTYPE, WeightFormat
 from lorasafe.engine.regions import Leaf
-from lorasafe.engine.rotation import int8_fault, int8_storage
-from lorasafe.engine.tensors import DTYPE_NAMES, PLAIN_TENSORS, stored_weight
+from lorasafe.engine.rotation import int8_fault
+from lorasafe.engine.tensors import PLAIN_TENSORS, stored_weight
+from lorasafe.fallbacks import Fallback, Reason
 
 _KNOWN_TENSORS = {"weight", "bias", "input_scale", "pre_quant_scale", "scale_weight", "scale_input"}
 
@@ -31,20 +34,21 @@ _KNOWN_TENSORS = {"weight", "bias", "input_scale", "pre_quant_scale", "scale_wei
 class Layout:
     """ComfyUI's ordinary linear layer: a float weight of any width, fp8 included."""
 
-    def storage(self, leaf: Any) -> str:
-        """The name of the format. A name that Rust does not know makes a host leaf, and is the report's reason."""
-        return (
-            DTYPE_NAMES[casting.stored_dtype(leaf)]
-            if type(leaf.weight) in PLAIN_TENSORS
-            else type(leaf.weight).__name__
-        )
+    def storage(self, leaf: Any) -> WeightFormat:
+        if type(leaf.weight) in PLAIN_TENSORS:
+            return OF_DTYPE[casting.stored_dtype(leaf)]
+        return WeightFormat("other", type(leaf.weight).__name__)
+
+    def obstacle(self, leaf: Any) -> Fallback | None:
+        """Why our kernels would not compute what the layer does, apart from its format."""
+        return None
 
     def host_fp8(self, leaf: Any) -> bool:
         """Whether the host would quantise the input and use an fp8 matmul."""
         return False
 
     def host_format(self, leaf: Any) -> bool:
-        """Whether a storage that Rust does not know is a sound one, which is left to the host's matmul."""
+        """Whether a weight that our kernels do not take is a sound one, which is left to the host's matmul."""
         return False
 
     def fault(self, leaf: Any) -> str | None:
@@ -65,7 +69,7 @@ class Layout:
         data, scale = self._unwrap(leaf, weight)
         if scale is not None:
             scale = scale.to(x.device, torch.float32).reshape(-1).contiguous()
-        storage = int8_storage(int8_group(weight)) if data.dtype is torch.int8 else DTYPE_NAMES[data.dtype]
+        storage = formats.int8(int8_group(weight)) if data.dtype is torch.int8 else OF_DTYPE[data.dtype]
         return Leaf(plain(data).contiguous(), storage, scale, None if bias is None else plain(bias))
 
     @contextmanager
@@ -115,26 +119,34 @@ class MixedPrecision(Layout):
     With a `pre_quant_scale` it computes `(x · s) · Wᵀ`. The weight that a LoRA was trained on is then `W · s`.
     """
 
-    def storage(self, leaf: Any) -> str:
-        # Our kernels do not scale their input. Rust knows no name with this prefix, and so leaves the leaf to the host.
-        return "input-scaled " * (_input_scale(leaf) is not None) + self._weight_format(leaf)
+    def storage(self, leaf: Any) -> WeightFormat:
+        stored = self._weight_format(leaf)
+        return stored if _input_scale(leaf) is None else WeightFormat("other", stored.name)
 
-    def _weight_format(self, leaf: Any) -> str:
+    def _weight_format(self, leaf: Any) -> WeightFormat:
         if not isinstance(leaf.weight, QuantizedTensor):
             return super().storage(leaf)
         if leaf.layout_type == INT8_LAYOUT:
-            if fault := self.fault(leaf):
-                return f"damaged ({fault}) int8"
-            if setting := quantised_tensors.unknown_int8_setting(leaf.weight):
-                return f"int8 `{setting}`"
-            name = int8_storage(int8_group(leaf.weight))
-            if quantised_tensors.is_full_precision_int8(leaf):
-                return f"full-precision {name}"
-            return "patched " * quantised_tensors.widens(leaf) + name
+            return WeightFormat("other", "int8") if self.fault(leaf) else formats.int8(int8_group(leaf.weight))
         data, scale = self._unwrap(leaf, leaf.weight)
         if leaf.layout_type in FP8_LAYOUTS and (scale is None or scale.numel() == 1):
-            return DTYPE_NAMES[data.dtype]
-        return str(getattr(leaf, "quant_format", leaf.layout_type)).replace("float8", "block-scaled float8")
+            return OF_DTYPE[data.dtype]
+        name = str(getattr(leaf, "quant_format", leaf.layout_type))
+        return WeightFormat("other", name.replace("float8", "block-scaled float8"))
+
+    def obstacle(self, leaf: Any) -> Fallback | None:
+        stored = self.storage(leaf)
+        if fault := self.fault(leaf):
+            return Fallback(Reason.DAMAGED_INT8, fault)
+        if _input_scale(leaf) is not None:
+            return Fallback(Reason.INPUT_SCALED, stored.name)
+        if stored.kind != "int8":
+            return None
+        if setting := quantised_tensors.unknown_int8_setting(leaf.weight):
+            return Fallback(Reason.INT8_SETTING, setting)
+        if quantised_tensors.is_full_precision_int8(leaf):
+            return Fallback(Reason.FULL_PRECISION, stored.name)
+        return Fallback(Reason.PATCHED, stored.name) if quantised_tensors.widens(leaf) else None
 
     def host_fp8(self, leaf: Any) -> bool:
         return quantised_tensors.multiplies_in_fp8(leaf)
@@ -154,7 +166,7 @@ class MixedPrecision(Layout):
 
     @contextmanager
     def borrow_copy(self, leaf: Any, x: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
-        if self.storage(leaf).startswith(("float", "bfloat")):
+        if self.storage(leaf).kind == "float":
             with super().borrow_copy(leaf, x) as lent:
                 yield lent
             return
@@ -169,11 +181,12 @@ class MixedPrecision(Layout):
 class Gguf(Layout):
     """ComfyUI-GGUF's layer. The host's cast would return its packed bytes as if they were values."""
 
-    def storage(self, leaf: Any) -> str:
-        if not leaf.is_ggml_quantized():
-            return DTYPE_NAMES[leaf.weight.dtype]
-        name = _ggml_type(leaf.weight)
-        return f"patched {name}" if getattr(leaf.weight, "patches", None) else name
+    def storage(self, leaf: Any) -> WeightFormat:
+        return _ggml_format(leaf.weight) if leaf.is_ggml_quantized() else OF_DTYPE[leaf.weight.dtype]
+
+    def obstacle(self, leaf: Any) -> Fallback | None:
+        patched = leaf.is_ggml_quantized() and getattr(leaf.weight, "patches", None)
+        return Fallback(Reason.PATCHED, self.storage(leaf).name) if patched else None
 
     def host_format(self, leaf: Any) -> bool:
         return not getattr(leaf.weight, "patches", None)
@@ -187,10 +200,10 @@ class Gguf(Layout):
             with super().borrow(leaf, x) as lent:
                 yield lent
             return
-        name, data = _ggml_type(leaf.weight), plain(leaf.weight).to(x.device)
-        data = data.view(getattr(torch, name, torch.uint8)).reshape(leaf.out_features, -1)
+        storage, data = _ggml_format(leaf.weight), plain(leaf.weight).to(x.device)
+        data = data.view(getattr(torch, storage.name, torch.uint8)).reshape(leaf.out_features, -1)
         bias = None if leaf.bias is None else plain(leaf.get_weight(leaf.bias.to(x.device), x.dtype))
-        yield Leaf(data, name, None, bias)
+        yield Leaf(data, storage, None, bias)
 
     @contextmanager
     def borrow_copy(self, leaf: Any, x: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
@@ -202,7 +215,7 @@ class Gguf(Layout):
         if x.dtype == torch.float32:
             exact.dequant_dtype = "target"  # The pack would otherwise compute the values in fp16.
         weight, bias = exact.cast_bias_weight(x)
-        is_stored = _ggml_type(leaf.weight) in ("float32", "float16")
+        is_stored = _ggml_format(leaf.weight).name in ("float32", "float16")
         yield plain(weight).to(x.dtype, copy=is_stored), None if bias is None else plain(bias)
 
     def widened(self, leaf: Any) -> tuple[Tensor, float]:
@@ -212,13 +225,16 @@ class Gguf(Layout):
 class Quantised(Layout):
     """Our loaders' layer. One outside the blocks has no format, and is an ordinary layer."""
 
-    def storage(self, leaf: Any) -> str:
-        if leaf.format is None:
-            return super().storage(leaf)
-        if leaf.format.is_int8 and not leaf.quantises_input:
-            return f"full-precision {leaf.format.storage}"
+    def storage(self, leaf: Any) -> WeightFormat:
+        return leaf.format or super().storage(leaf)
+
+    def obstacle(self, leaf: Any) -> Fallback | None:
+        if leaf.format is None or leaf.format.kind != "int8":
+            return None
+        if not leaf.quantises_input:
+            return Fallback(Reason.FULL_PRECISION, leaf.format.name)
         # A patched weight is widened, and the int8 matmul would round the patch away again.
-        return "patched " * bool(leaf.format.is_int8 and leaf.functions()) + leaf.format.storage
+        return Fallback(Reason.PATCHED, leaf.format.name) if leaf.functions() else None
 
     def host_format(self, leaf: Any) -> bool:
         return leaf.format is not None
@@ -233,9 +249,9 @@ class Quantised(Layout):
     def _fetched(self, leaf: Any, x: Tensor) -> Iterator[Leaf]:
         with leaf.fetched(x) as (weight, scale, bias):
             if leaf.functions():
-                yield Leaf(leaf.patched(weight, scale, x.dtype), DTYPE_NAMES[x.dtype], None, bias)
+                yield Leaf(leaf.patched(weight, scale, x.dtype), OF_DTYPE[x.dtype], None, bias)
             else:
-                yield Leaf(weight, leaf.format.storage, None if scale is None else scale.reshape(-1), bias)
+                yield Leaf(weight, leaf.format, None if scale is None else scale.reshape(-1), bias)
 
     @contextmanager
     def borrow_copy(self, leaf: Any, x: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
@@ -268,11 +284,11 @@ def layout_of(leaf: Module) -> Layout | None:
     return LAYOUTS.get(type(leaf).__qualname__) if "weight" in tensors and tensors <= _KNOWN_TENSORS else None
 
 
-def storage_once_loaded(leaf: Any, layout: Layout, patcher: Any) -> str:
-    """The storage that the layer will have when `patcher` has loaded it, without that patcher's patches."""
+def storage_once_loaded(leaf: Any, layout: Layout, patcher: Any) -> WeightFormat:
+    """The storage that the layer will have when `patcher` has loaded it."""
     if type(layout) in (Layout, FastFp8) and (dtype := casting.dtype_once_loaded(leaf, patcher)):
-        return DTYPE_NAMES[dtype]
-    return layout.storage(leaf).removeprefix("patched ")  # Those patches belong to the clone that ran last.
+        return OF_DTYPE[dtype]
+    return layout.storage(leaf)
 
 
 def raise_if_faulty(path: str, leaf: Any, layout: Layout, patcher: Any) -> None:
@@ -318,6 +334,8 @@ def _values(weight: Any, dtype: torch.dtype) -> Tensor:
     return plain(weight).to(dtype, copy=True)
 
 
-def _ggml_type(weight: Any) -> str:
+def _ggml_format(weight: Any) -> WeightFormat:
     name = weight.tensor_type.name
-    return {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}.get(name, name)
+    if dtype := {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}.get(name):
+        return OF_DTYPE[dtype]
+    return formats.gguf().get(name) or WeightFormat("other", name)

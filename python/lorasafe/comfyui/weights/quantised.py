@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from lorasafe.comfyui.host import casting, quantised_tensors
 from lorasafe.comfyui.host.decoded_weight import DecodedWeight
 from lorasafe.comfyui.host.packed_patcher import PackedLayer, Patch
-from lorasafe.engine.placement.packing import Format, unpack
+from lorasafe.engine.formats import WeightFormat
+from lorasafe.engine.placement.packing import unpack
 from lorasafe.engine.tensors import stored_weight
 
 Load = Callable[["QuantisedLinear", str, Tensor], None]
@@ -30,7 +31,7 @@ class QuantisedLinear(comfy.ops.manual_cast.Linear, PackedLayer):
 
     bias: Tensor | None
     weight_function: list[Patch]
-    format: Format | None = None
+    format: WeightFormat | None = None
     """`None` for a layer that is left in the model's dtype."""
     quantises_input = False
     """Whether it runs an int8 matmul. ComfyUI's diffusion models do on int8 weights, and its text encoders do not."""
@@ -52,7 +53,7 @@ class QuantisedLinear(comfy.ops.manual_cast.Linear, PackedLayer):
         self.register_parameter("scale_weight", None)
         self.register_parameter("bias", _fixed(torch.zeros(out_features, dtype=dtype)) if bias else None)
 
-    def store(self, weight: Tensor, scale: Tensor | None = None, stored_as: Format | None = None) -> None:
+    def store(self, weight: Tensor, scale: Tensor | None = None, stored_as: WeightFormat | None = None) -> None:
         self.register_parameter("weight", _fixed(weight))
         self.scale_weight, self.format = None if scale is None else _fixed(scale), stored_as
 

@@ -23,7 +23,8 @@ from lorasafe.comfyui.host.packed_patcher import QuantisedPatcher
 from lorasafe.comfyui.host.places import RAM
 from lorasafe.comfyui.weights import sources
 from lorasafe.comfyui.weights.quantised import QuantisedLinear
-from lorasafe.engine.placement.packing import Format, pack
+from lorasafe.engine.formats import WeightFormat
+from lorasafe.engine.placement.packing import pack
 
 
 class Summary(NamedTuple):
@@ -124,7 +125,7 @@ class _Job:
         chosen = _native.choose_storage(name, list(shape), self.wanted)
         if chosen and (how or not self.keeps_int8):
             try:
-                layer.store(*pack(weight, Format(*chosen), factor), Format(*chosen))
+                layer.store(*pack(weight, WeightFormat(*chosen), factor), WeightFormat(*chosen))
             except ValueError as error:
                 raise ValueError(f"{name} cannot be quantised: {error}. Download the file again") from None
         else:

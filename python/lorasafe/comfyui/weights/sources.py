@@ -14,8 +14,9 @@ from torch import Tensor
 
 from lorasafe import _native
 from lorasafe.comfyui.host import quantised_tensors
-from lorasafe.engine.placement.packing import Format, unpack
-from lorasafe.engine.rotation import int8_fault, int8_storage
+from lorasafe.engine import formats
+from lorasafe.engine.placement.packing import unpack
+from lorasafe.engine.rotation import int8_fault
 
 _HEADER_KEY = "_quantization_metadata"
 _COMPANIONS = {"weight_scale", "weight_scale_2", "weight_s_rel", "weight_s_channel", "weight_codebook", "weight_zeros"}
@@ -26,7 +27,7 @@ _COMPANIONS |= {"scale_weight", "pre_quant_scale", "input_scale", "scale_input",
 class Int8(NamedTuple):
     codes: Tensor
     scale: Tensor
-    format: Format
+    format: formats.WeightFormat
 
 
 class Quantisation(NamedTuple):
@@ -59,7 +60,7 @@ class Quantisation(NamedTuple):
         if fault := int8_fault(codes, self.companions.get("weight_scale"), group, shape):
             raise ValueError(f"the int8 layer {self.layer} has {fault}. Download the file again")
         scale = self.companions["weight_scale"].float().reshape(-1, 1)
-        return Int8(codes, scale.expand(len(codes), 1), Format(int8_storage(group), group or 1, group or 1))
+        return Int8(codes, scale.expand(len(codes), 1), formats.int8(group))
 
     def values(self, weight: Tensor, shape: tuple[int, int]) -> tuple[Tensor, float]:
         """A float tensor and a factor, whose product is the weight."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal, NamedTuple, cast
 
@@ -10,10 +9,12 @@ import torch
 from torch import Tensor
 
 from lorasafe import _native
+from lorasafe.engine import formats
 from lorasafe.engine.checks import reference
 from lorasafe.engine.checks.reference import HEAD
 from lorasafe.engine.cuda import CudaExecutor
 from lorasafe.engine.executor import Executor
+from lorasafe.engine.formats import WeightFormat
 from lorasafe.engine.regions import Activate, After, Before, Branch, GateResidual, Leaf, NormModulate, QkNormRope, Up
 from lorasafe.engine.rotation import rotated
 
@@ -23,18 +24,16 @@ if TYPE_CHECKING:
 BATCH, INPUTS, OUTPUTS, RANK, ODD_RANK = 2, 256, 3 * HEAD, 8, 5
 ROUNDING = {"float32": 1e-4, "float16": 3e-3, "bfloat16": 2e-2}
 QUANTISING = {"widened": 0.0, "int8": 0.03, "fp8": 0.06}
-FLOATS = (*ROUNDING, "float8_e4m3fn", "float8_e5m2")
+WIDENED = (*(formats.OF_DTYPE[dtype] for dtype in formats.FLOATS), *formats.gguf().values())
 BEFORES = ("plain", "norm", "affine_norm", "rms_norm", "modulation", "gelu_tanh", "swiglu", "sigmoid", "double_sigmoid")
 AFTERS = ("rope", "split_heads", "row_norm", "gate", "normed_residual")
 PACE = (8, 3)
-GGUF_ROW_BYTES = {name: INPUTS // values * size for name, values, size in _native.gguf_formats()}
-"""For a row of `INPUTS` values."""
 
 
 class Case(NamedTuple):
     dtype: str
     before: str
-    storage: str | None
+    storage: WeightFormat | None
     """`None` for the half of a region around a leaf that the host runs."""
     after: str
     matmul: Matmul = "widened"
@@ -46,7 +45,7 @@ class Case(NamedTuple):
     tokens: int = 19
 
     def __str__(self) -> str:
-        leaf = f"{self.storage} weight, {self.matmul} matmul" if self.storage else "host leaf"
+        leaf = f"{self.storage.name} weight, {self.matmul} matmul" if self.storage else "ComfyUI's matmul"
         graph = "" if self.capture == "never" else ", from a graph"
         lora = f", LoRA on {self.lora} outputs" if self.storage and self.lora else ""
         return f"{self.dtype}, {BATCH}x{self.tokens} tokens: {self.before}, {leaf}{lora}, {self.after}{graph}"
@@ -62,27 +61,28 @@ def cases(executor: Executor) -> Iterator[Case]:
     for dtype in ROUNDING:
         if gpu and dtype == "bfloat16" and gpu.capability < (8, 0):
             continue  # It has no bf16 arithmetic, so ComfyUI does not pick that.
+        same = WeightFormat("float", dtype)
         yield from (Case(dtype, before, None, "store") for before in BEFORES)
         yield from (Case(dtype, "plain", None, after) for after in AFTERS)
-        for matmul in cast("list[Matmul]", executor.matmuls()):
-            yield Case(dtype, "norm", dtype, "rope", matmul)
-            yield from (Case(dtype, before, dtype, "gate", matmul) for before in ("gelu_tanh", "swiglu"))
-            for storage in itertools.chain(FLOATS, GGUF_ROW_BYTES):
+        for matmul in executor.matmuls():
+            yield Case(dtype, "norm", same, "rope", matmul)
+            yield from (Case(dtype, before, same, "gate", matmul) for before in ("gelu_tanh", "swiglu"))
+            for storage in WIDENED:
                 yield Case(dtype, "plain", storage, "store", matmul)
         if "int8" in executor.matmuls():
-            yield from (Case(dtype, "norm", storage, "rope", "int8") for storage in ("int8", "int8_convrot_256"))
+            yield from (Case(dtype, "norm", formats.int8(group), "rope", "int8") for group in (None, 256))
         if gpu:
             yield from _gpu_cases(dtype, gpu)
 
 
 def _gpu_cases(dtype: str, gpu: CudaExecutor) -> Iterator[Case]:
     """Weights that are read as stored. What cuBLASLt is asked to add then depends on the LoRA."""
-    stored = [Case(dtype, "norm", dtype, "rope", scaled=False)]
-    stored += [Case(dtype, "norm", "float8_e4m3fn", "rope", "fp8")] * ("fp8" in gpu.matmuls())
+    stored = [Case(dtype, "norm", WeightFormat("float", dtype), "rope", scaled=False)]
+    stored += [Case(dtype, "norm", formats.OF_DTYPE[torch.float8_e4m3fn], "rope", "fp8")] * ("fp8" in gpu.matmuls())
     for case in stored:
         yield from (case._replace(lora=None), case, case._replace(lora="all"))
         yield case._replace(lora="all", capture="always")
-    for storage in itertools.chain(FLOATS, GGUF_ROW_BYTES):
+    for storage in WIDENED:
         yield Case(dtype, "aligned", storage, "store", tokens=1)
 
 
@@ -102,15 +102,8 @@ def error_of(case: Case, executor: Executor) -> float:
     return float(torch.stack(errors).max())
 
 
-def _group(storage: str, matmul: Matmul) -> int:
-    """Of the rotation, as `Matmul::rotation` gives it for `INPUTS` inputs."""
-    if storage.startswith("int8"):
-        return int(storage.partition("_convrot_")[2] or 1)
-    return INPUTS if matmul == "int8" else 1
-
-
-def _inputs(storage: str | None) -> int:
-    return max(INPUTS, _group(storage or "", "widened"))
+def _inputs(storage: WeightFormat | None) -> int:
+    return max(INPUTS, storage.block_values if storage else 1)
 
 
 class _Tensors:
@@ -168,21 +161,21 @@ class _Tensors:
         """A modulation with a row for each few tokens."""
         return self.normal(BATCH, (PACE[1] + self._tokens - 1) // PACE[0] + 1, width, size=0.5)
 
-    def leaf(self, case: Case, storage: str) -> tuple[Leaf, Leaf]:
+    def leaf(self, case: Case, storage: WeightFormat) -> tuple[Leaf, Leaf]:
         """A leaf as stored, and with floats for a weight and nothing rotated."""
-        group = _group(storage, case.matmul)
-        if storage.startswith("int8"):
+        group = _native.rotation_group(storage, case.matmul, INPUTS)
+        if storage.kind == "int8":
             weight = (
                 self.normal(OUTPUTS, _inputs(storage), size=30, dtype=torch.float32).clamp(-127, 127).to(torch.int8)
             )
             scale = self.normal(OUTPUTS, size=0.1, dtype=torch.float32).exp() * INPUTS**-0.5 / 30
             floats = rotated(reference.wide(weight), group)
-        elif storage in GGUF_ROW_BYTES:
+        elif storage.kind == "gguf":
             weight, floats = self._gguf(storage)
             scale = None
         else:
             size = 1.0 if case.scaled else INPUTS**-0.5
-            weight = floats = self.normal(OUTPUTS, INPUTS, size=size, dtype=getattr(torch, storage))
+            weight = floats = self.normal(OUTPUTS, INPUTS, size=size, dtype=getattr(torch, storage.name))
             scale = torch.tensor([INPUTS**-0.5], dtype=torch.float32, device=self._device) if case.scaled else None
         size = float(reference.wide(floats).std()) * (1 if scale is None else float(scale.mean()))
         first, count, rank = (0, OUTPUTS, RANK) if case.lora == "all" else (HEAD, HEAD, ODD_RANK)
@@ -192,9 +185,9 @@ class _Tensors:
         unrotated = leaf.branch and leaf.branch._replace(down=rotated(reference.wide(branch.down), group))
         return leaf, leaf._replace(weight=floats, branch=unrotated)
 
-    def _gguf(self, storage: str) -> tuple[Tensor, Tensor]:
+    def _gguf(self, storage: WeightFormat) -> tuple[Tensor, Tensor]:
         """Random blocks, and their values by the portable CPU code, which the tests hold to the gguf package."""
-        shape = OUTPUTS, GGUF_ROW_BYTES[storage]
+        shape = OUTPUTS, INPUTS // storage.block_values * storage.block_bytes
         blocks = torch.randint(256, shape, generator=self._generator, dtype=torch.uint8, device="cpu")
         blocks[:, 1::2] = blocks[:, 1::2] & 0xA7 | 0x20  # Any of these may be the top of an f16 scale: keep it small.
         values = blocks.new_empty((INPUTS, OUTPUTS), dtype=torch.float32)

@@ -65,7 +65,7 @@ class CudaExecutor(Executor):
         # `torch.cuda.current_stream` builds an object for each call. This is what inductor's launchers use.
         return torch._C._cuda_getCurrentRawStream(self.device.index)
 
-    def matmuls(self) -> list[str]:
+    def matmuls(self) -> list[_native.Matmul]:
         return self._gpu.matmuls()
 
     def take_events(self) -> Events:

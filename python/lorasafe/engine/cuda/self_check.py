@@ -14,16 +14,19 @@ import torch
 from lorasafe.engine.checks.cases import INPUTS, Case, error_of
 from lorasafe.engine.cuda.device import f16_sums
 from lorasafe.engine.executor import Executor
-from lorasafe.engine.plans import LeafPlan, Plan
+from lorasafe.engine.formats import WeightFormat
+from lorasafe.engine.plans import LeafPlan
+from lorasafe.fallbacks import Fallback, Reason
 
 
-def problem(executor: Executor, plan: Plan, leaf: LeafPlan, dtype: str, storage: str, branch: bool) -> str | None:
-    """Why the host must run this native leaf of `plan`, or `None`. Each kind is tried once in a process."""
+def problem(executor: Executor, leaf: LeafPlan, dtype: str, storage: WeightFormat, branch: bool) -> Fallback | None:
+    """Why the host must run this native leaf, or `None`. Each kind is tried once in a process."""
     as_cases_name_them = {"plain": "aligned", "heads": "rope", "residual": "gate"}
     before, after = (as_cases_name_them.get(work, work) for work in leaf.around)
-    case = Case(dtype, before, storage, after, leaf.matmul, lora=None, scaled=storage.startswith("float8"))
+    is_fp8 = storage.kind == "float" and getattr(torch, storage.name).itemsize == 1
+    case = Case(dtype, before, storage, after, leaf.matmul, lora=None, scaled=is_fp8)
     cases = [case._replace(lora="all"), case._replace(lora="some")] if branch else [case]
-    if branch and (before, after) == ("norm", "rope") and storage == dtype and leaf.matmul == "widened":
+    if branch and (before, after) == ("norm", "rope") and storage.name == dtype and leaf.matmul == "widened":
         cases.append(cases[0]._replace(tokens=INPUTS + 1))  # Enough for the branch to be folded into the matmul.
     if not leaf.path:
         cases += [case._replace(tokens=1) for case in cases]  # As a modulation layer has.
@@ -33,7 +36,7 @@ def problem(executor: Executor, plan: Plan, leaf: LeafPlan, dtype: str, storage:
 
 
 @functools.cache
-def _verdict(executor: Executor, case: Case, _f16_sums: bool) -> str | None:
+def _verdict(executor: Executor, case: Case, _f16_sums: bool) -> Fallback | None:
     """The last argument only keys the cache: that setting changes what cuBLASLt runs."""
     try:
         with executor.unreported():
@@ -45,7 +48,7 @@ def _verdict(executor: Executor, case: Case, _f16_sums: bool) -> str | None:
         cause = str(failure)
     if cause is None:
         return None
-    reason = f"the GPU failed its self-check ({case}: {cause})"
+    reason = Fallback(Reason.SELF_CHECK, f"{case}: {cause}")
     logging.warning(
         "LoRA-Safe Compile: %s. ComfyUI runs such layers. Please report `lorasafe doctor`'s output.", reason
     )

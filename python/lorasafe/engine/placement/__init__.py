@@ -28,7 +28,7 @@ class Share(NamedTuple):
     peak_bytes: int
 
 
-class Plan(NamedTuple):
+class DeviceMap(NamedTuple):
     shares: list[Share]
     chunk_tokens: int | None
     on_host: list[str]
@@ -47,12 +47,14 @@ def plan_model(
     workload: Record,
     budgets: Sequence[Budget | tuple[str, int]],
     available: Mapping[str, int] | None = None,
-) -> Plan:
+) -> DeviceMap:
     devices = [_device(Budget(*budget), (available or {}).get(budget[0])) for budget in budgets]
     return _plan(*_native.place_model(json.dumps([model, workload, devices])))
 
 
-def plan_encoders(tensors: Sequence[Record], workload: Record, budget: Budget, available: int | None = None) -> Plan:
+def plan_encoders(
+    tensors: Sequence[Record], workload: Record, budget: Budget, available: int | None = None
+) -> DeviceMap:
     return _plan(*_native.place_encoders(json.dumps([tensors, workload, _device(budget, available)])))
 
 
@@ -60,7 +62,7 @@ def _device(budget: Budget, available: int | None) -> Record:
     return {"name": budget.device, "budget": budget.bytes, "typed": budget.typed, "available": available}
 
 
-def _plan(text: str, table: str) -> Plan:
+def _plan(text: str, table: str) -> DeviceMap:
     plan = json.loads(text)
     shares = [Share(*(share[field] for field in Share._fields)) for share in plan["devices"]]
-    return Plan(shares, plan["chunk_tokens"], plan["on_host"], table, plan["figures"])
+    return DeviceMap(shares, plan["chunk_tokens"], plan["on_host"], table, plan["figures"])

@@ -3,28 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lorasafe import _native
+from lorasafe.engine.formats import WeightFormat
 from lorasafe.engine.rotation import rotated
 
-FP8 = "float8_e4m3fn"
 PIECES = 16
 """A weight is worked on in this many runs of rows, so that the f32 intermediates stay smaller than the weight."""
-
-
-class Format(NamedTuple):
-    storage: str
-    block_values: int
-    block_bytes: int
-    """A block of int8 is one group of its rotation."""
-
-    @property
-    def is_int8(self) -> bool:
-        return self.storage.startswith("int8")
 
 
 def _runs(rows: int) -> Iterator[slice]:
@@ -32,14 +20,14 @@ def _runs(rows: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
-def pack(weight: Tensor, target: Format, factor: float = 1.0) -> tuple[Tensor, Tensor | None]:
+def pack(weight: Tensor, target: WeightFormat, factor: float = 1.0) -> tuple[Tensor, Tensor | None]:
     """`factor · weight` as `target` stores it, with its scale if it has one."""
     rows, inputs = weight.shape
 
     def values(run: slice) -> Tensor:
         return weight[run].to(torch.float32, copy=True, memory_format=torch.contiguous_format).mul_(factor)
 
-    if target.is_int8:
+    if target.kind == "int8":
         packed, scale = torch.empty(rows, inputs, dtype=torch.int8), torch.empty(rows, 1, dtype=torch.float32)
         for run in _runs(rows):
             flat = (tensor.view(-1).numpy() for tensor in (packed[run], scale[run]))
@@ -48,7 +36,7 @@ def pack(weight: Tensor, target: Format, factor: float = 1.0) -> tuple[Tensor, T
         return packed, scale
     largest = torch.stack([values(run).abs_().max() for run in _runs(rows)]).max()
     _require_finite(largest)
-    if target.storage == FP8:
+    if target.kind == "float":
         scale = (largest / torch.finfo(torch.float8_e4m3fn).max).clamp(min=torch.finfo(torch.float32).tiny)
         packed = torch.empty(rows, inputs, dtype=torch.float8_e4m3fn)
         for run in _runs(rows):
@@ -56,7 +44,7 @@ def pack(weight: Tensor, target: Format, factor: float = 1.0) -> tuple[Tensor, T
         return packed, scale.reshape(1)
     packed = torch.empty(rows, inputs // target.block_values * target.block_bytes, dtype=torch.uint8)
     for run in _runs(rows):
-        _native.pack_blocks(values(run).view(-1).numpy(), target.storage, packed[run].view(-1).numpy())
+        _native.pack_blocks(values(run).view(-1).numpy(), target.name, packed[run].view(-1).numpy())
     return packed, None
 
 
@@ -65,18 +53,18 @@ def _require_finite(magnitudes: Tensor) -> None:
         raise ValueError("it holds NaN or infinity")
 
 
-def unpack(packed: Tensor, scale: Tensor | None, source: Format, dtype: torch.dtype) -> Tensor:
+def unpack(packed: Tensor, scale: Tensor | None, source: WeightFormat, dtype: torch.dtype) -> Tensor:
     """The stored values in `dtype`, on the device of `packed`."""
     rows, width = packed.shape
     weight = torch.empty(rows, width // source.block_bytes * source.block_values, dtype=dtype, device=packed.device)
     for run in _runs(rows):
-        if scale is not None and source.is_int8:
+        if scale is not None and source.kind == "int8":
             weight[run] = rotated(packed[run].float(), source.block_values).mul_(scale[run])
         elif scale is not None:
             weight[run] = packed[run].float().mul_(scale)
         else:
             blocks = packed[run].reshape(-1, source.block_bytes)
-            weight[run] = _DECODERS[source.storage](blocks).view(-1, weight.shape[1])
+            weight[run] = _DECODERS[source.name](blocks).view(-1, weight.shape[1])
     return weight
 
 

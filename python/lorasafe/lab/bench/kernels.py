@@ -10,7 +10,7 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from lorasafe.engine import devices
+from lorasafe.engine import devices, formats
 from lorasafe.engine.regions import Activate, After, Before, Branch, GateResidual, Leaf, NormModulate, QkNormRope, Up
 from lorasafe.lab.bench import machine
 from lorasafe.lab.bench.cases import Case, Method
@@ -46,7 +46,7 @@ def measure(case: Case, method: Method, device: torch.device) -> Table:
 
 
 def _inputs(leaf: Leaf) -> int:
-    return leaf.weight.shape[1] // 34 * 32 if leaf.storage == "Q8_0" else leaf.weight.shape[1]
+    return leaf.weight.shape[1] // leaf.storage.block_bytes * leaf.storage.block_values
 
 
 def _bytes(part: object) -> int:
@@ -108,12 +108,10 @@ class _Regions:
                 self.random(outputs, inputs, dtype=torch.float8_e4m3fn),
                 torch.tensor(size, device=self.device),
             )
-            return Leaf(weight, "float8_e4m3fn", scale, branch=branch)
+            return Leaf(weight, formats.OF_DTYPE[weight.dtype], scale, branch=branch)
         if self.case.weights == "q8_0":
             blocks = self.random(outputs, inputs // 32, 34, dtype=torch.int8, scale=20).view(torch.uint8)
             blocks.view(torch.float16)[..., 0] = size / 20
-            return Leaf(blocks.flatten(1), "Q8_0", branch=branch)
+            return Leaf(blocks.flatten(1), formats.gguf()["Q8_0"], branch=branch)
         dtype = PLAIN_DTYPES[self.case.weights]
-        return Leaf(
-            self.random(outputs, inputs, dtype=dtype, scale=size), str(dtype).removeprefix("torch."), branch=branch
-        )
+        return Leaf(self.random(outputs, inputs, dtype=dtype, scale=size), formats.OF_DTYPE[dtype], branch=branch)

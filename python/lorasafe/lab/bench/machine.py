@@ -14,6 +14,7 @@ from contextlib import contextmanager
 import torch
 
 from lorasafe.engine import devices
+from lorasafe.engine.formats import OF_DTYPE
 from lorasafe.engine.regions import Leaf
 
 POLL_SECONDS = 0.01
@@ -50,11 +51,7 @@ def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
     """The best FLOP/s that torch's matmul or ours reaches on a square problem."""
     side = 8192 if device.type == "cuda" else 1536
     x, weight = torch.randn(2, side, side, generator=torch.Generator().manual_seed(0)).to(device, dtype)
-    out, leaf, executor = (
-        torch.empty_like(x),
-        Leaf(weight, str(dtype).removeprefix("torch.")),
-        devices.executor_for(device),
-    )
+    out, leaf, executor = torch.empty_like(x), Leaf(weight, OF_DTYPE[dtype]), devices.executor_for(device)
     times = time_calls(device, lambda: torch.mm(x, weight.T, out=out), 3)
     return 2 * side**3 / min(times + time_calls(device, lambda: executor.run(x, leaf, out), 5))
 

@@ -52,7 +52,7 @@ pub enum Beside {
     Anothers,
 }
 
-pub(super) fn open(path: &Path, name: &str) -> Result<File> {
+pub(crate) fn open(path: &Path, name: &str) -> Result<File> {
     let unreadable = |error| refusal(name, format!("cannot be read ({error}). Check its name and permissions."));
     if !path.metadata().map_err(unreadable)?.is_file() {
         return Err(refusal(name, "is not a file. Name the .safetensors file itself."));

@@ -62,6 +62,11 @@ struct Json {
 impl Header {
     /// Reads no more of `file` than its header.
     pub fn read(file: &mut (impl Read + Seek)) -> Result<Self, String> {
+        Self::read_needing(file, true)
+    }
+
+    /// Without `whole`, the file may end after its header.
+    pub fn read_needing(file: &mut (impl Read + Seek), whole: bool) -> Result<Self, String> {
         let unreadable = |error| format!("cannot be read ({error}). Check its permissions.");
         let length = file.seek(SeekFrom::End(0)).map_err(unreadable)?;
         let mut bytes = Vec::new();
@@ -69,7 +74,7 @@ impl Header {
         let claimed = bytes.first_chunk().map_or(0, |start| u64::from_le_bytes(*start));
         let data_start = 8 + if claimed <= MAX_HEADER_BYTES { claimed } else { 0 };
         file.take(data_start.saturating_sub(GLANCE)).read_to_end(&mut bytes).map_err(unreadable)?;
-        Self::parse(&bytes, data_start, length).ok_or_else(|| {
+        Self::parse(&bytes, data_start, if whole { length } else { u64::MAX }).ok_or_else(|| {
             // The library checks the header first, and only then that the data is all there.
             let error = SafeTensors::read_metadata(&bytes).err().unwrap_or(SafeTensorError::MetadataIncompleteBuffer);
             diagnose(&bytes, length, &error)

@@ -6,7 +6,7 @@ use super::activations::{HEAD_SIZE, Leaf, Widths};
 use super::model::{self, Tensor, limit};
 use super::solve::{Demand, first_that, solve};
 use super::workload::{Attention, Matmul, Workload};
-use super::{Device, Plan, check_devices, refusal};
+use super::{Device, DeviceMap, check_devices, refusal};
 use crate::{Error, Result};
 
 /// Below this, a chunk's matmul is bound by reading the weight.
@@ -127,7 +127,7 @@ fn demand(model: &Model, widths: &[(&BlockList, Widths)], work: &Workload, chunk
 }
 
 /// Plans `work` for `model`.
-pub fn plan(model: &Model, work: &Workload, devices: &[Device]) -> Result<Plan> {
+pub fn plan(model: &Model, work: &Workload, devices: &[Device]) -> Result<DeviceMap> {
     check_devices(devices)?;
     model::check(&model.tensors)?;
     work.check()?;
@@ -136,13 +136,13 @@ pub fn plan(model: &Model, work: &Workload, devices: &[Device]) -> Result<Plan> 
 
     let tokens = work.tokens();
     if let Some(devices) = solve(&demand(tokens)?, devices) {
-        return Ok(Plan { devices, chunk_tokens: None, on_host: Vec::new() });
+        return Ok(DeviceMap { devices, chunk_tokens: None, on_host: Vec::new() });
     }
     let shares = |chunk| solve(&demand(chunk).ok()?, devices);
     let least = if work.no_chunks { tokens } else { MIN_CHUNK_TOKENS.min(tokens) };
     let chunk = first_that(least + 1, tokens.max(least + 1), |chunk| shares(chunk).is_none()) - 1;
     match shares(chunk) {
-        Some(devices) => Ok(Plan { devices, chunk_tokens: Some(chunk), on_host: Vec::new() }),
+        Some(devices) => Ok(DeviceMap { devices, chunk_tokens: Some(chunk), on_host: Vec::new() }),
         None => Err(refusal("The model", &demand(least)?, devices, &remedy(work))),
     }
 }

@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use super::model::{self, Tensor, limit};
 use super::solve::{Demand, solve};
-use super::{Device, Plan, refusal};
+use super::{Device, DeviceMap, refusal};
 use crate::Result;
 
 const BLOCK_LISTS: [&str; 2] = ["layers", "block"];
@@ -39,7 +39,7 @@ fn block_of(tensor: &Tensor) -> Option<(usize, &str)> {
 /// Plans `work` for the encoders made of `tensors`, which take turns on `device`.
 ///
 /// Encoders differ too much for an exact count, so activations are bounded from above.
-pub fn plan(tensors: &[Tensor], work: &Workload, device: &Device) -> Result<Plan> {
+pub fn plan(tensors: &[Tensor], work: &Workload, device: &Device) -> Result<DeviceMap> {
     model::check(tensors)?;
     limit("the number of tokens in a prompt", work.tokens, 1..=1 << 17)?;
     limit("the number of sections in a prompt", work.batch, 1..=1024)?;
@@ -61,5 +61,5 @@ pub fn plan(tensors: &[Tensor], work: &Workload, device: &Device) -> Result<Plan
     let shares = solve(&demand, devices).ok_or_else(|| refusal("The text encoder", &demand, devices, remedy))?;
     let mut on_host: Vec<String> = tensors.iter().filter_map(table).map(String::from).collect();
     on_host.dedup();
-    Ok(Plan { devices: shares, chunk_tokens: None, on_host })
+    Ok(DeviceMap { devices: shares, chunk_tokens: None, on_host })
 }

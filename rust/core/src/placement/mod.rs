@@ -40,7 +40,7 @@ impl Device {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
-pub struct Plan {
+pub struct DeviceMap {
     /// One per device, in order. The first also holds everything outside the blocks.
     pub devices: Vec<Share>,
     /// The most tokens that a token-wise region may take at a time, where not all of them fit.

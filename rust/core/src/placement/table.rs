@@ -5,7 +5,7 @@ use std::fmt;
 use serde::Serialize;
 
 use super::budget::gib;
-use super::{Plan, Share};
+use super::{DeviceMap, Share};
 
 const BAR_WIDTH: u128 = 40;
 /// What PCIe 4.0 x16 carries in practice, from pinned memory.
@@ -38,7 +38,7 @@ pub struct Bar {
     pub streamed_bytes: u64,
 }
 
-impl Plan {
+impl DeviceMap {
     pub fn figures(&self) -> Figures {
         let devices: Vec<Bar> = self.devices.iter().map(Share::figures).collect();
         let streamed_bytes = devices.iter().map(|bar| bar.streamed_bytes).sum();
@@ -93,7 +93,7 @@ impl Share {
     }
 }
 
-impl fmt::Display for Plan {
+impl fmt::Display for DeviceMap {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let head = ["device", "budget", "peak", "weights", "buffers", "working", "resident", "streamed"];
         let rows: Vec<_> = [head.map(String::from)].into_iter().chain(self.devices.iter().map(Share::row)).collect();

@@ -2,6 +2,9 @@
 
 use serde::Deserialize;
 
+use super::fallback::Fallback;
+use crate::dtype::WeightFormat;
+use crate::leaf::Matmul;
 use crate::program::Program;
 use crate::tune::blocks::Way;
 
@@ -45,8 +48,7 @@ pub struct Module {
 
 #[derive(Debug, Clone, Deserialize)]
 pub struct Weight {
-    /// A dtype, a GGUF block format or the name of another layout.
-    pub storage: String,
+    pub storage: WeightFormat,
     /// The host would quantise this leaf's input and use an fp8 matmul.
     pub host_fp8: bool,
     /// The format is sound, and only the host multiplies it. That is no fall-back.
@@ -54,21 +56,21 @@ pub struct Weight {
     pub host_format: bool,
     /// We hold LoRAs for it.
     pub branch: bool,
-    /// Why the device's self-check failed for this kind of leaf.
-    pub mismatch: Option<String>,
+    /// Why our kernels must not run it, whatever its format: a setting of the layer, or a failed self-check.
+    pub obstacle: Option<Fallback>,
 }
 
 /// Facts that can differ between two calls of an unchanged block.
 #[derive(Debug, Clone, Default, Deserialize)]
 pub struct Call {
     pub dtype: String,
-    /// Arguments, options, patches and attributes that the block's family does not know, each as a phrase.
-    pub unknown: Vec<String>,
+    /// Arguments, options, patches and attributes that the block's family does not know.
+    pub unknown: Vec<Fallback>,
     pub global_hooks: bool,
     /// Autograd or autocast is on.
     pub torch_modes: bool,
     /// Why the first-use check failed, or why the tuner has left the block to the host.
-    pub mismatch: Option<String>,
+    pub mismatch: Option<Fallback>,
     /// How the tuner has the leaves of a fused block run.
     #[serde(default)]
     pub way: Way,
@@ -78,22 +80,46 @@ pub struct Call {
 pub struct Device {
     pub name: String,
     /// Why it has no back end.
-    pub unavailable: Option<String>,
+    pub unavailable: Option<Fallback>,
     pub cuda: bool,
-    /// The values of the `matmul` input that it can run, besides `as_loaded`.
-    pub matmuls: Vec<String>,
+    /// The precisions that it can run.
+    pub matmuls: Vec<Matmul>,
 }
 
 /// The inputs of the compile node that bear on a plan.
 #[derive(Debug, Clone, Deserialize)]
 pub struct Settings {
-    pub mode: String,
+    pub mode: Mode,
     pub fullgraph: bool,
     /// CUDA graphs are asked for.
     pub graphs: bool,
     pub compile_transformer_only: bool,
     pub skip_dynamic_cudagraphs: bool,
     pub allow_flux_inferred_targets: bool,
-    pub engine: String,
-    pub matmul: String,
+    pub engine: Engine,
+    pub matmul: MatmulInput,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Mode {
+    Default,
+    ReduceOverhead,
+    MaxAutotune,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Engine {
+    Auto,
+    Rust,
+    Torch,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MatmulInput {
+    AsLoaded,
+    Fp8,
+    Int8,
 }

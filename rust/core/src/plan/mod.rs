@@ -1,26 +1,30 @@
 //! Chooses, for one call of a block, the fastest way to run it that is still right.
 
 pub mod description;
+pub mod fallback;
 mod targets;
 #[cfg(test)]
 mod tests;
 
 use serde::Serialize;
 
-use self::description::{Block, Description, Module, Settings};
-use crate::dtype::{DType, Storage};
+use self::description::{Block, Description, MatmulInput, Module, Settings, Weight};
+use self::fallback::{Fallback, Reason};
+use crate::backend::Capture;
+use crate::dtype::DType;
+use crate::leaf::Matmul;
 use crate::program::{Program, Runner, Schedule};
 use crate::tune::blocks::Way;
 use crate::{Error, Result};
 
 #[derive(Debug, Clone, Default, Serialize)]
-pub struct Plan {
+pub struct ExecutionPlan {
     /// Why the block's own `forward` runs it, and not its program.
-    pub fallback: Option<String>,
+    pub fallback: Option<Fallback>,
     /// A fused block's leaves, in the program's order; or the one leaf that was described.
     pub leaves: Vec<LeafPlan>,
-    /// What to say after the block's name, if the node's inputs forbid a fall-back that this plan has.
-    pub refusal: Option<String>,
+    /// A fall-back of this plan that the node's inputs forbid, after the path of its leaf or the block's empty one.
+    pub refusal: Option<(String, Fallback)>,
     /// Other code watches one of the modules that the program calls, and must see all tokens at once.
     pub watched: bool,
     pub autotune: bool,
@@ -34,9 +38,9 @@ pub struct LeafPlan {
     /// Rust runs the matmul. Otherwise the module does.
     pub native: bool,
     /// Why a leaf that was asked for is not native.
-    pub fallback: Option<String>,
-    pub matmul: &'static str,
-    pub capture: &'static str,
+    pub fallback: Option<Fallback>,
+    pub matmul: Matmul,
+    pub capture: Capture,
     /// The kinds of work before and after a native leaf, for the device's self-check.
     pub around: (&'static str, &'static str),
 }
@@ -48,10 +52,11 @@ const BARE: (&str, &str) = ("plain", "store");
 /// # Errors
 ///
 /// If the node's inputs ask for what the device cannot run, or the program is malformed.
-pub fn plan(description: &Description) -> Result<Plan> {
+pub fn plan(description: &Description) -> Result<ExecutionPlan> {
     let Description { modules, settings, block, .. } = description;
     let root = modules.first().ok_or_else(|| Error::Input("a call was described without its module".into()))?;
-    let mut plan = Plan { autotune: settings.as_ref().is_some_and(Settings::autotunes), ..Plan::default() };
+    let mut plan =
+        ExecutionPlan { autotune: settings.as_ref().is_some_and(Settings::autotunes), ..ExecutionPlan::default() };
     let (Some(settings), Some(block)) = (settings, block) else {
         plan.leaves.push(called_leaf(description, root));
         return Ok(plan);
@@ -69,10 +74,9 @@ pub fn plan(description: &Description) -> Result<Plan> {
         module.and_then(|module| module.weight.as_ref()).is_some_and(|weight| weight.host_format)
     };
     let mut avoidable = plan.leaves.iter().filter(|leaf| !by_format(leaf));
-    let leaf = || avoidable.find_map(|leaf| Some(format!("{}: {}", leaf.path, leaf.fallback.as_ref()?)));
-    plan.refusal = settings.forbids_fallback().zip(plan.fallback.clone().or_else(leaf)).map(|(remedy, reason)| {
-        format!("cannot be fused ({reason}). {remedy} on the compile node to let ComfyUI run that part.")
-    });
+    let leaf = || avoidable.find_map(|leaf| Some((leaf.path.clone(), leaf.fallback.clone()?)));
+    let whole = plan.fallback.clone().map(|fallback| (String::new(), fallback));
+    plan.refusal = whole.or_else(leaf).filter(|_| settings.forbids_fallback());
     Ok(plan)
 }
 
@@ -80,7 +84,7 @@ fn plan_regions(
     tree: &Tree,
     Description { device, call, .. }: &Description,
     settings: &Settings,
-    plan: &mut Plan,
+    plan: &mut ExecutionPlan,
 ) -> Result<()> {
     let leaves = tree.program.leaves();
     let is_whole = |path: &&str| {
@@ -92,15 +96,16 @@ fn plan_regions(
     for &(path, role) in &leaves {
         let (module, around) = (tree.find(path), whole.iter().find(|whole| is_within(path, whole)));
         let obstacle = module.and_then(leaf_obstacle).or_else(|| tree.obstacle_within(around?));
-        let obstacle =
-            obstacle.or_else(|| (call.way == Way::HostLeaves).then(|| "it won the trials on this device".into()));
+        let obstacle = obstacle.or_else(|| (call.way == Way::HostLeaves).then(|| Reason::Slower.alone()));
         let native = settings.targets(role) && obstacle.is_none() && around.is_none();
         let weight = module.and_then(|module| module.weight.as_ref()).filter(|_| native);
         plan.leaves.push(LeafPlan {
             path: path.into(),
             native: weight.is_some(),
-            matmul: weight.map_or("widened", |weight| targets::matmul(&settings.matmul, weight, device)),
-            capture: weight.filter(|_| call.way == Way::Fused).map_or("never", |_| settings.capture(role, device)),
+            matmul: weight.map_or(Matmul::Widened, |weight| targets::matmul(settings.matmul, weight, device)),
+            capture: weight
+                .filter(|_| call.way == Way::Fused)
+                .map_or(Capture::Never, |_| settings.capture(role, device)),
             around: BARE,
             fallback: obstacle.filter(|_| settings.targets(role)),
         });
@@ -125,45 +130,46 @@ fn plan_regions(
 fn called_leaf(description: &Description, leaf: &Module) -> LeafPlan {
     let target = description.settings.as_ref().is_some_and(|settings| !settings.compile_transformer_only);
     let weight = (leaf.weight.as_ref())
-        .filter(|weight| weight.branch || (target && weight.storage != description.call.dtype))
+        .filter(|weight| weight.branch || (target && !weight.storage.is_dtype(&description.call.dtype)))
         .filter(|_| call_obstacle(description).or_else(|| leaf_obstacle(leaf)).is_none());
     LeafPlan {
         path: String::new(),
         native: weight.is_some(),
         fallback: None,
-        matmul: weight.map_or("widened", |weight| targets::matmul("as_loaded", weight, &description.device)),
-        capture: "never",
+        matmul: weight
+            .map_or(Matmul::Widened, |weight| targets::matmul(MatmulInput::AsLoaded, weight, &description.device)),
+        capture: Capture::Never,
         around: BARE,
     }
 }
 
 /// Why no kernel of ours can serve this call.
-fn call_obstacle(Description { call, device, .. }: &Description) -> Option<String> {
+fn call_obstacle(Description { call, device, .. }: &Description) -> Option<Fallback> {
     let computes = DType::from_name(&call.dtype).is_some_and(DType::is_compute);
     (device.unavailable.clone())
-        .or_else(|| (!computes).then(|| format!("{} activations", call.dtype)))
-        .or_else(|| call.torch_modes.then(|| "autograd or autocast is on".into()))
-        .or_else(|| call.global_hooks.then(|| "global module hook".into()))
+        .or_else(|| (!computes).then(|| Reason::ActivationDtype.about(&call.dtype)))
+        .or_else(|| call.torch_modes.then(|| Reason::TorchMode.alone()))
+        .or_else(|| call.global_hooks.then(|| Reason::GlobalHook.alone()))
 }
 
 /// Why the program would not compute what this block's `forward` does.
-fn block_obstacle(Description { modules, call, .. }: &Description, block: &Block) -> Option<String> {
+fn block_obstacle(Description { modules, call, .. }: &Description, block: &Block) -> Option<Fallback> {
     let inside = || Tree { modules, block, program: block.program.as_ref()? }.obstacle_within("");
-    (modules[0].replaced.then(|| "replaced forward".into()))
+    (modules[0].replaced.then(|| Reason::ReplacedForward.alone()))
         .or_else(inside)
         .or_else(|| call.unknown.first().cloned())
         .or_else(|| call.mismatch.clone())
-        .or_else(|| block.program.is_none().then(|| "no program".into()))
+        .or_else(|| block.program.is_none().then(|| Reason::Missing.about("program")))
 }
 
 /// Why Rust cannot run this leaf's matmul.
-fn leaf_obstacle(leaf: &Module) -> Option<String> {
+fn leaf_obstacle(leaf: &Module) -> Option<Fallback> {
     match &leaf.weight {
-        None => Some(format!("replaced by {}", leaf.class)),
-        Some(_) if leaf.replaced => Some("replaced forward".into()),
-        Some(_) if leaf.hooked => Some("forward hook".into()),
-        Some(weight) if Storage::from_name(&weight.storage).is_none() => Some(format!("{} weights", weight.storage)),
-        Some(weight) => weight.mismatch.clone(),
+        None => Some(Reason::ReplacedBy.about(&leaf.class)),
+        Some(_) if leaf.replaced => Some(Reason::ReplacedForward.alone()),
+        Some(_) if leaf.hooked => Some(Reason::Hook.alone()),
+        Some(Weight { obstacle: Some(obstacle), .. }) => Some(obstacle.clone()),
+        Some(Weight { storage: format, .. }) => format.storage.is_none().then(|| Reason::Format.about(&format.name)),
     }
 }
 
@@ -189,7 +195,7 @@ impl Tree<'_> {
     }
 
     /// Why the program cannot stand in for the module at `root`: the block, or a submodule that could be called instead.
-    fn obstacle_within(&self, root: &str) -> Option<String> {
+    fn obstacle_within(&self, root: &str) -> Option<Fallback> {
         let leaves = self.program.leaves();
         let callable = || self.program.modules().filter(|&path| path != root && is_within(path, root));
         let is_ours =
@@ -198,16 +204,16 @@ impl Tree<'_> {
         opaque.extend(self.block.called.iter().map(String::as_str));
 
         let altered = |module: &Module| match self.expected_kind(&module.path) {
-            Some(kind) if module.replaced || module.kind != kind => Some(format!("replaced {}", module.path)),
-            Some(_) => module.hooked.then(|| format!("forward hook on {}", module.path)),
+            Some(kind) if module.replaced || module.kind != kind => Some(Reason::Replaced.about(&module.path)),
+            Some(_) => module.hooked.then(|| Reason::HookOn.about(&module.path)),
             None if opaque.iter().any(|path| is_within(&module.path, path)) => None,
-            None => Some(format!("unknown submodule {}", module.path)),
+            None => Some(Reason::UnknownSubmodule.about(&module.path)),
         };
         let needed =
             self.block.replaces.iter().map(|(path, _)| path.as_str()).chain(leaves.iter().map(|&(path, _)| path));
         let missing = || needed.filter(|path| is_ours(path)).chain(callable()).find(|path| self.find(path).is_none());
         (self.modules.iter().filter(|module| is_ours(&module.path)).find_map(altered))
-            .or_else(|| missing().map(|path| format!("no {path}")))
+            .or_else(|| missing().map(|path| Reason::Missing.about(path)))
     }
 
     /// Whether code that we do not know sees what goes through the module at `path`.

@@ -1,13 +1,14 @@
 //! What the compile node's inputs ask of the Rust engine.
 
-use super::description::{Device, Settings, Weight};
-use crate::dtype::Storage;
+use super::description::{Device, Engine, MatmulInput, Mode, Settings, Weight};
+use crate::backend::Capture;
+use crate::leaf::Matmul;
 use crate::program::Role;
 use crate::{Error, Result};
 
 impl Settings {
     pub(super) fn autotunes(&self) -> bool {
-        self.mode == "max-autotune"
+        self.mode == Mode::MaxAutotune
     }
 
     /// Whether a leaf in this role is to be run by us, whether or not it has a LoRA.
@@ -19,36 +20,34 @@ impl Settings {
         }
     }
 
-    pub(super) fn capture(&self, role: Role, device: &Device) -> &'static str {
+    pub(super) fn capture(&self, role: Role, device: &Device) -> Capture {
         match (role == Role::Qkv && device.cuda && self.graphs, self.skip_dynamic_cudagraphs) {
-            (false, _) => "never",
-            (true, true) => "when_stable",
-            (true, false) => "always",
+            (false, _) => Capture::Never,
+            (true, true) => Capture::WhenStable,
+            (true, false) => Capture::Always,
         }
     }
 
-    /// The input that makes a fallback an error, with the value that would allow it.
-    pub(super) fn forbids_fallback(&self) -> Option<&'static str> {
-        let fullgraph = self.fullgraph.then_some("Turn fullgraph off");
-        fullgraph.or((self.engine == "rust").then_some("Set engine to auto"))
+    pub(super) fn forbids_fallback(&self) -> bool {
+        self.fullgraph || self.engine == Engine::Rust
     }
 
     pub(super) fn check_matmul(&self, device: &Device) -> Result<()> {
-        if self.matmul == "as_loaded" || device.matmuls.contains(&self.matmul) {
-            return Ok(());
-        }
-        let others: String = device.matmuls.iter().map(|name| format!(" or {name}")).collect();
-        Err(Error::Input(format!("matmul: {} cannot run {}. Pick as_loaded{others}.", device.name, self.matmul)))
+        let lossy = [(MatmulInput::Fp8, Matmul::Fp8, "fp8"), (MatmulInput::Int8, Matmul::Int8, "int8")];
+        let (present, absent): (Vec<_>, Vec<_>) = lossy.into_iter().partition(|(_, it, _)| device.matmuls.contains(it));
+        let Some((_, _, asked)) = absent.into_iter().find(|(input, ..)| *input == self.matmul) else { return Ok(()) };
+        let others: String = present.iter().map(|(_, _, name)| format!(" or {name}")).collect();
+        Err(Error::Input(format!("matmul: {} cannot run {asked}. Pick as_loaded{others}.", device.name)))
     }
 }
 
 /// The precision of a native leaf's matmul, given the `matmul` input.
-pub(super) fn matmul(chosen: &str, weight: &Weight, device: &Device) -> &'static str {
+pub(super) fn matmul(chosen: MatmulInput, weight: &Weight, device: &Device) -> Matmul {
     match chosen {
-        _ if matches!(Storage::from_name(&weight.storage), Some(Storage::Int8(_))) => "int8",
-        "fp8" => "fp8",
-        "int8" => "int8",
-        _ if weight.host_fp8 && device.matmuls.iter().any(|name| name == "fp8") => "fp8",
-        _ => "widened",
+        _ if weight.storage.is_int8() => Matmul::Int8,
+        MatmulInput::Fp8 => Matmul::Fp8,
+        MatmulInput::Int8 => Matmul::Int8,
+        MatmulInput::AsLoaded if weight.host_fp8 && device.matmuls.contains(&Matmul::Fp8) => Matmul::Fp8,
+        MatmulInput::AsLoaded => Matmul::Widened,
     }
 }

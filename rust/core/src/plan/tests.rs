@@ -3,7 +3,8 @@ use serde_json::{Value, json};
 use super::*;
 
 fn module(path: &str, kind: &str) -> Value {
-    let weight = (kind == "linear").then(|| json!({"storage": "bfloat16", "host_fp8": false, "branch": false}));
+    let weight =
+        (kind == "linear").then(|| json!({"storage": ["float", "bfloat16", 1, 1], "host_fp8": false, "branch": false}));
     json!({"path": path, "kind": kind, "class": "Class", "hooked": false, "replaced": false, "weight": weight})
 }
 
@@ -79,7 +80,7 @@ fn targets_follow_the_table() {
     ] {
         let description = described(inputs.clone());
         assert_eq!(leaves_where(&description, |leaf| leaf.native), fused, "{inputs}");
-        assert_eq!(leaves_where(&description, |leaf| leaf.capture != "never"), captured, "{inputs}");
+        assert_eq!(leaves_where(&description, |leaf| leaf.capture != Capture::Never), captured, "{inputs}");
     }
 }
 
@@ -88,22 +89,22 @@ fn a_graph_never_holds_a_hooked_leaf() {
     let mut description = described(json!({"graphs": true}));
     at(&mut description, "attn.qkv").hooked = true;
     assert!(plan(&description).unwrap().fallback.is_none());
-    assert!(leaves_where(&description, |leaf| leaf.capture != "never").is_empty());
+    assert!(leaves_where(&description, |leaf| leaf.capture != Capture::Never).is_empty());
 }
 
 #[test]
 fn eight_bit_matmuls_run_only_where_chosen_or_where_the_host_would() {
     let mut description = described(json!({}));
-    assert!(leaves_where(&description, |leaf| leaf.matmul != "widened").is_empty());
+    assert!(leaves_where(&description, |leaf| leaf.matmul != Matmul::Widened).is_empty());
     at(&mut description, "mlp.0").weight.as_mut().unwrap().host_fp8 = true;
-    assert_eq!(leaves_where(&description, |leaf| leaf.matmul == "fp8"), ["mlp.0"]);
-    assert_eq!(leaves_where(&described(json!({"matmul": "int8"})), |leaf| leaf.matmul == "int8").len(), 4);
+    assert_eq!(leaves_where(&description, |leaf| leaf.matmul == Matmul::Fp8), ["mlp.0"]);
+    assert_eq!(leaves_where(&described(json!({"matmul": "int8"})), |leaf| leaf.matmul == Matmul::Int8).len(), 4);
 }
 
 #[test]
 fn a_matmul_that_the_device_lacks_is_an_error_naming_the_others() {
     let mut description = described(json!({"matmul": "fp8"}));
-    description.device.matmuls = vec!["int8".into()];
+    description.device.matmuls = vec![Matmul::Int8];
     let message = plan(&description).unwrap_err().to_string();
     assert_eq!(message, "matmul: cuda:0 cannot run fp8. Pick as_loaded or int8.");
 }
@@ -119,7 +120,7 @@ fn an_unknown_layout_costs_one_leaf() {
 fn a_missing_submodule_sends_the_block_to_the_host() {
     let mut description = described(json!({}));
     description.modules.retain(|module| module.path != "attn");
-    assert_eq!(plan(&description).unwrap().fallback.as_deref(), Some("no attn"));
+    assert_eq!(plan(&description).unwrap().fallback, Some(Reason::Missing.about("attn")));
 }
 
 #[test]
@@ -127,7 +128,7 @@ fn a_hook_inside_an_mlp_costs_that_mlp_alone() {
     let mut description = described(json!({}));
     at(&mut description, "mlp.1").hooked = true;
     assert_eq!(
-        leaves_where(&description, |leaf| leaf.fallback.as_deref() == Some("forward hook on mlp.1")),
+        leaves_where(&description, |leaf| leaf.fallback == Some(Reason::HookOn.about("mlp.1"))),
         ["mlp.0", "mlp.2"]
     );
     let plan = plan(&description).unwrap();

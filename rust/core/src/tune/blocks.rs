@@ -8,6 +8,7 @@ use super::{
     Choice, Contest, Effort, Entrant, Failure, Role, TRIAL_TOKENS, Trials, Tuner, gpu_seconds, longer, rank_bucket,
     token_bucket,
 };
+use crate::dtype::WeightFormat;
 
 /// The name of plain ComfyUI's block with no LoRA, which takes as long as with merged ones.
 pub const WITHOUT_LORAS: &str = "without_loras";
@@ -76,7 +77,7 @@ pub struct Kind {
 
 #[derive(Debug, Clone, Deserialize)]
 pub struct Leaf {
-    pub storage: String,
+    pub storage: WeightFormat,
     /// The precision of our matmul. Absent where the plan leaves the leaf to the host.
     pub matmul: Option<String>,
     /// The host would quantise its input to fp8.
@@ -135,7 +136,7 @@ pub fn choose<T: BlockTrials>(tuner: &Tuner, kind: &Kind, work: &Work, trials: &
         trials.begin(contest.tokens, count * (1 + effort.most_rounds))?;
         tuner.hold(contest, effort, trials)
     };
-    let has_int8 = kind.leaves.iter().any(|leaf| leaf.storage.starts_with("int8"));
+    let has_int8 = kind.leaves.iter().any(|leaf| leaf.storage.is_int8());
     let mut probe = None;
     if has_int8 && work.threads.is_some() && tokens > PROBE_TOKENS {
         let small = Contest { tokens: PROBE_TOKENS, ..contest.clone() };
@@ -201,7 +202,8 @@ impl Kind {
     /// Two right blocks differ by the rounding of several layers in a row. A fault is far larger.
     fn tolerance(&self) -> f64 {
         let is_8_bit = |leaf: &Leaf| {
-            leaf.host_fp8 || leaf.matmul.as_ref().map_or(leaf.storage != self.dtype, |matmul| matmul != "widened")
+            leaf.host_fp8
+                || leaf.matmul.as_ref().map_or(!leaf.storage.is_dtype(&self.dtype), |matmul| matmul != "widened")
         };
         match self.dtype.as_str() {
             _ if self.leaves.iter().any(is_8_bit) => 0.25,
@@ -211,7 +213,7 @@ impl Kind {
     }
 
     fn subject(&self, work: &Work) -> String {
-        let mut storages: Vec<_> = self.leaves.iter().map(|leaf| leaf.storage.as_str()).collect();
+        let mut storages: Vec<_> = self.leaves.iter().map(|leaf| leaf.storage.name.as_str()).collect();
         storages.sort_unstable();
         storages.dedup();
         let rank = rank_bucket(self.rank);

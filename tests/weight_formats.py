@@ -1,0 +1,10 @@
+import torch
+from lorasafe.engine import formats
+
+
+def format_of(name):
+    """From a dtype, or the name that reports give a format."""
+    if isinstance(name, torch.dtype):
+        return formats.OF_DTYPE[name]
+    known = [*map(formats.int8, (None, 4, 16, 64, 256, 1024)), *formats.OF_DTYPE.values(), *formats.gguf().values()]
+    return next((each for each in known if each.name == name), formats.WeightFormat("other", name))
