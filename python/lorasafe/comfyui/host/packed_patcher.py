@@ -12,9 +12,14 @@ import torch
 from comfy.model_patcher import LowVramPatch, ModelPatcher
 from torch import Tensor, nn
 
-from lorasafe.comfyui.host.decoded_weight import refuse
-
 Patch = Callable[[Tensor], Tensor]
+
+
+def refuse() -> NoReturn:
+    raise ValueError(
+        "A model that was quantised at load cannot be saved or exported, nor its weights changed in place. "
+        "Use the ordinary loader."
+    )
 
 
 class PackedLayer(nn.Module):
@@ -26,7 +31,7 @@ class PackedLayer(nn.Module):
     hook_patch: Patch | None = None
 
     def decoded(self, *functions: Patch | None) -> Tensor:
-        """A `DecodedWeight` of the stored values, with `functions` applied."""
+        """A stand-in for the stored values, with `functions` applied."""
         raise NotImplementedError
 
 

@@ -223,13 +223,13 @@ class Gguf(Layout):
 
 
 class Quantised(Layout):
-    """Our loaders' layer. One outside the blocks has no format, and is an ordinary layer."""
+    """A layer that our loaders have packed."""
 
     def storage(self, leaf: Any) -> WeightFormat:
-        return leaf.format or super().storage(leaf)
+        return leaf.format
 
     def obstacle(self, leaf: Any) -> Fallback | None:
-        if leaf.format is None or leaf.format.kind != "int8":
+        if leaf.format.kind != "int8":
             return None
         if not leaf.quantises_input:
             return Fallback(Reason.FULL_PRECISION, leaf.format.name)
@@ -237,16 +237,13 @@ class Quantised(Layout):
         return Fallback(Reason.PATCHED, leaf.format.name) if leaf.functions() else None
 
     def host_format(self, leaf: Any) -> bool:
-        return leaf.format is not None
+        return True
 
-    def in_place(self, leaf: Any, x: Tensor) -> Leaf | None:
-        return super().in_place(leaf, x) if leaf.format is None else None
-
-    def borrow(self, leaf: Any, x: Tensor) -> AbstractContextManager[Leaf]:
-        return super().borrow(leaf, x) if leaf.format is None else self._fetched(leaf, x)
+    def in_place(self, leaf: Any, x: Tensor) -> None:
+        return None
 
     @contextmanager
-    def _fetched(self, leaf: Any, x: Tensor) -> Iterator[Leaf]:
+    def borrow(self, leaf: Any, x: Tensor) -> Iterator[Leaf]:
         with leaf.fetched(x) as (weight, scale, bias):
             if leaf.functions():
                 yield Leaf(leaf.patched(weight, scale, x.dtype), OF_DTYPE[x.dtype], None, bias)
@@ -255,10 +252,6 @@ class Quantised(Layout):
 
     @contextmanager
     def borrow_copy(self, leaf: Any, x: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
-        if leaf.format is None:
-            with super().borrow_copy(leaf, x) as lent:
-                yield lent
-            return
         with leaf.fetched(x) as (weight, scale, bias):
             yield leaf.patched(weight, scale, x.dtype), bias
 
@@ -281,7 +274,9 @@ LAYOUTS: dict[str, Layout] = {
 def layout_of(leaf: Module) -> Layout | None:
     """`None` unless the module is known to compute `x · Wᵀ + b`, so that a branch added to it is exact."""
     tensors = {name for name, tensor in (*leaf._parameters.items(), *leaf._buffers.items()) if tensor is not None}
-    return LAYOUTS.get(type(leaf).__qualname__) if "weight" in tensors and tensors <= _KNOWN_TENSORS else None
+    layout = LAYOUTS.get(type(leaf).__qualname__) if "weight" in tensors and tensors <= _KNOWN_TENSORS else None
+    is_unpacked = isinstance(layout, Quantised) and leaf.format is None  # As the layers outside the blocks are.
+    return LAYOUTS["manual_cast.Linear"] if is_unpacked else layout
 
 
 def storage_once_loaded(leaf: Any, layout: Layout, patcher: Any) -> WeightFormat:

@@ -24,14 +24,15 @@ _ASKS_FORM = {
 _ASKS_PLACE = {"device", "is_cuda", "is_cpu", "get_device"}
 _CHANGES_NOTHING = {"data", "detach", "requires_grad_"}
 _CONVERTS = {"to", "float", "half", "bfloat16"}
-_WRITES = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
+_WRITES = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"}
+_ADDRESSES = {"data_ptr", "untyped_storage", "storage"}
 
 
 class Source(Protocol):
     """What a stand-in asks."""
 
     def stored(self) -> Tensor:
-        """A tensor of the same class and dtype, on the same device."""
+        """What the layer holds, which gives the device, the size in bytes and a quantised class's settings."""
 
     def read(self, by_address: bool = False) -> Tensor:
         """The real tensor. With `by_address`, it must outlive the reader's reference to it."""
@@ -53,9 +54,6 @@ class StandIn(Tensor):
 
     def __deepcopy__(self, _: Any) -> Tensor:
         return torch.nn.Parameter(self._source.read().clone(), requires_grad=False)
-
-    def data_ptr(self) -> int:
-        return self._source.read(by_address=True).data_ptr()
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
@@ -84,10 +82,14 @@ class StandIn(Tensor):
                     return func(*args, **kwargs)
             if name in _ASKS_PLACE:
                 return func(args[0]._source.stored())
+            if name in _ADDRESSES:
+                return func(args[0]._source.read(by_address=True))
             if name in _CHANGES_NOTHING:
                 return args[0]
             if name in _WRITES or (name.endswith("_") and not name.endswith("__")):
                 args[0]._source.refuse_write()
+        elif name == "copy_" and args[0].dtype is torch.float32 and isinstance(args[1], Decoded):
+            return func(args[0], args[1].float(), *args[2:], **kwargs)
         return cls.__torch_dispatch__(func, (), args, kwargs)
 
     @classmethod
@@ -96,8 +98,20 @@ class StandIn(Tensor):
         return func(*args, **kwargs)
 
 
+class Decoded(StandIn):
+    """For a weight that our loaders have packed. A cast to f32 gets its values before they are rounded to 16 bits."""
+
+    def nelement(self) -> int:
+        """ComfyUI sizes a model from its state dict, by this or by `nbytes`."""
+        return -(-self.nbytes // self.itemsize)
+
+    def _converted(self, convert: Callable[[Tensor], Tensor]) -> Tensor:
+        exact = convert(torch.empty(0, dtype=self.dtype, device=self.device)).dtype is torch.float32
+        return convert(self._source.unrounded() if exact else self._source.read())
+
+
 def stand_in(source: Source, shape: tuple[int, ...], dtype: torch.dtype, base: type[Tensor] = Tensor) -> Tensor:
-    """`base` is the quantised class that it must be an instance of, if any."""
+    """`base` is the class that it must be an instance of: `Decoded`, or a quantised one."""
     weight = Tensor._make_wrapper_subclass(_class_for(base), shape, dtype=dtype, device=RAM)
     weight._source = source
     return weight
@@ -108,4 +122,6 @@ def _class_for(base: type[Tensor]) -> type[StandIn]:
     def real_tensor(_: Any, *args: Any, **kwargs: Any) -> Tensor:  # The methods of `base` call `type(self)(...)`.
         return base(*args, **kwargs)
 
+    if issubclass(base, StandIn):
+        return base
     return StandIn if base is Tensor else type(base.__name__, (StandIn, base), {"__new__": real_tensor})
