@@ -79,7 +79,7 @@ def main() -> None:
         extras = [entry for wheel in download(host, Path(scratch)) for entry in members(wheel, "extras/")]
     kitchen = [entry for entry in extras if KITCHEN_CUDA.search(entry[0])]
     entries = [
-        *files(HERE, ["run.py"], ""),
+        *files(HERE, ["run.py", "everyday.py", "matmuls.py"], ""),
         *files(HERE, ["sitecustomize.py"], "site/"),
         *members(arguments.wheel, "site/"),
         *files(ROOT, ["LICENSE", "pyproject.toml", "tests/**/*"], ""),

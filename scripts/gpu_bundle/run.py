@@ -48,13 +48,13 @@ def steps(folder: str) -> dict[str, list[str]]:
     kernel_tests = [*tests, "tests/standalone/cuda", "-m", "gpu"]
 
     def everyday(memory: str) -> list[str]:
-        return [sys.executable, "-m", "lorasafe.lab.everyday", memory, f"{folder}/everyday.json"]
+        return [sys.executable, "everyday.py", memory, f"{folder}/everyday.json"]
 
     commands = {
         "environment": [sys.executable, "-c", PROBE, folder],
         "dynamic vram": everyday("dynamic"),
         "bench": [*lorasafe, "bench", "--quick", "--rows", "eager", "ours", "--keep-caches", "--out", folder],
-        "matmuls": [sys.executable, "-m", "lorasafe.lab.matmuls", f"{folder}/matmuls.json"],
+        "matmuls": [sys.executable, "matmuls.py", f"{folder}/matmuls.json"],
         "doctor": [*lorasafe, "doctor", "--report", f"{folder}/doctor.txt"],
         "streamed": everyday("streamed"),
         "offloaded": everyday("offloaded"),

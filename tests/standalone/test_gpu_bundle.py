@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 from cuda_emulator import emulated
-from lorasafe.lab import matmuls
 
 SOURCES = Path(__file__).parents[2] / "scripts/gpu_bundle"
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the bundle is for Linux")
@@ -52,6 +51,8 @@ def test_a_placeholder_imports_for_the_bundle_alone_and_cannot_be_used(tmp_path)
 
 
 def test_matmuls_are_timed_on_each_route_with_and_without_a_lora(monkeypatch):
+    monkeypatch.syspath_prepend(SOURCES)
+    matmuls = importlib.import_module("matmuls")
     monkeypatch.setattr(matmuls, "ROUNDS", 1)
     gpu = emulated((8, 6), skip_kernels=True, skip_work=True)
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import json
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -211,13 +210,6 @@ def load(source: Checkpoint, **options: Any) -> ModelPatcher:
     """A new model from ComfyUI's loader, which computes in f32 on a CPU. `options` are that loader's."""
     allow_any_family()
     return comfy.sd.load_diffusion_model_state_dict(dict(source.tensors), options, dict(source.metadata))
-
-
-@torch.inference_mode()
-def load_file(path: os.PathLike[str]) -> ModelPatcher:
-    """The same from a saved checkpoint, which dynamic VRAM maps and does not read."""
-    allow_any_family()
-    return comfy.sd.load_diffusion_model(os.fspath(path))
 
 
 def model(family: Family, weights: Weights = "f32") -> ModelPatcher:

@@ -16,10 +16,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
-
 from lorasafe.engine import cuda, formats
 from lorasafe.engine.regions import Branch, Leaf, Up
+from torch import Tensor
 
 SHAPES = [(4608, 3072, 21504), (4608, 15360, 3072), (4096, 3072, 9216), (4096, 3072, 3072), (512, 12288, 3072)]
 """Tokens, inputs and outputs at 1024²: a single block's two leaves, the image's qkv and proj, and the text's MLP."""

@@ -1,6 +1,6 @@
 """Samples seeded models as users run them: from int8 files, with a LoRA, at the defaults, and short of memory.
 
-`python -m lorasafe.lab.everyday MEMORY FILE` writes each model's errors and report. It is a step of the GPU bundle.
+`python everyday.py MEMORY FILE` writes each model's errors and report. It is a step of the GPU bundle.
 """
 
 from __future__ import annotations
@@ -36,9 +36,20 @@ def start(memory: str) -> bool:
 
     gpu = torch.cuda.is_available()
     boot.load(hosts.find(), gpu, ["--novram"] if gpu and memory == "offloaded" else [])
-    from lorasafe.lab.comfyui.dynamic_vram import turn_on
+    return bool(gpu and control and turn_on_dynamic_vram(control))
 
-    return bool(gpu and control and turn_on(control))
+
+def turn_on_dynamic_vram(control: Any) -> bool:
+    """`control` is `comfy_aimdo.control`, initialised before torch was imported. False if it cannot serve this GPU."""
+    import comfy.model_management
+    import comfy.model_patcher
+
+    dynamic = getattr(comfy.model_patcher, "ModelPatcherDynamic", None)
+    if dynamic is None or not control.init_devices([(comfy.model_management.get_torch_device().index, 0)]):
+        return False
+    comfy.model_patcher.CoreModelPatcher = dynamic
+    vars(importlib.import_module("comfy.memory_management"))["aimdo_enabled"] = True
+    return True
 
 
 def rows(memory: str, folder: Path) -> Iterator[dict[str, Any]]:
@@ -55,8 +66,8 @@ def rows(memory: str, folder: Path) -> Iterator[dict[str, Any]]:
 
 def row(family: Any, file: Path, streamed: bool) -> dict[str, Any]:
     """Ours with a LoRA must be about as near to f32 as plain ComfyUI is on the same file without one."""
+    import comfy.sd
     import torch
-
     from lorasafe.comfyui.nodes import NODE_CLASS_MAPPINGS
     from lorasafe.lab.comfyui import seeded, zoo
     from lorasafe.lab.seeded import relative_error
@@ -71,7 +82,8 @@ def row(family: Any, file: Path, streamed: bool) -> dict[str, Any]:
     wide = zoo.load(zoo.widened(stored), dtype=torch.float32)
     wide.model.manual_cast_dtype = torch.float32
     exact, exact_with_lora = zoo.sample(family, wide), zoo.sample(family, seeded.with_lora(wide, lora))
-    base = zoo.load_file(stored.save(file))
+    with torch.inference_mode():
+        base = comfy.sd.load_diffusion_model(str(stored.save(file)))  # Dynamic VRAM maps the file.
     plain = relative_error(zoo.sample(family, base), exact)
 
     model = node("TorchCompileModel", seeded.with_lora(base, lora))
