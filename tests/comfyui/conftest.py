@@ -97,10 +97,11 @@ def server(serve):
 
 
 def _serving(host, base, front_end):
+    import servers
     from lorasafe.lab import scratch_server
     from lorasafe.lab.seeded import Spec, checkpoint, lora
 
-    scratch_server.prepare(base)
+    servers.prepare(base)
     (base / "custom_nodes/old.pack").mkdir()
     (base / "custom_nodes/old.pack/__init__.py").write_text(RIVAL_PACK)
     for name, family in (("flux1-dev", "flux1"), ("flux-2-klein-4b", "klein"), ("flux-2-klein-9b-fp8", "klein")):

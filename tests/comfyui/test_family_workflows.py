@@ -15,8 +15,9 @@ import torch
 from helpers import EFFECT, TOLERANCE
 from lorasafe.comfyui.nodes import NODE_CLASS_MAPPINGS
 from lorasafe.lab.comfyui import zoo
-from lorasafe.lab.scratch_server import PLACEHOLDERS, bypassed, workflow
+from lorasafe.lab.scratch_server import bypassed, workflow
 from lorasafe.lab.seeded import Checkpoint, relative_error
+from servers import PLACEHOLDERS
 from test_server import find, get, latent
 
 COMPILE, STACK = "TorchCompileModel_LoRASafe", "LoRAStack_LoRASafe"

@@ -10,6 +10,7 @@ import zipfile
 
 import official_templates
 import pytest
+import servers
 from helpers import EFFECT
 from lorasafe.lab import scratch_server
 from lorasafe.lab.comfyui import zoo
@@ -17,15 +18,17 @@ from lorasafe.lab.seeded import relative_error
 from test_family_workflows import CASES, COMPILE, STACK, node_info, prepared, widened
 from test_server import find, latent
 
-STAND_INS = """
-import logging, server
+STAND_INS = f"""
+import logging, server, sys
 
 async def after_every_pack(_):
-    import lorasafe._native, lorasafe.lab.comfyui.stand_ins
+    import lorasafe._native
+    sys.path.append({str(servers.STAND_INS.parent)!a})
+    import family_stand_ins
     logging.warning("The native module is %s", lorasafe._native.__file__)
 
 server.PromptServer.instance.app.on_startup.append(after_every_pack)
-NODE_CLASS_MAPPINGS = {}
+NODE_CLASS_MAPPINGS = {{}}
 """
 """They come last, so that it is the pack that finds `lorasafe`."""
 FAMILY, CASE = zoo.FAMILIES["h3"], CASES["h3"]
@@ -38,7 +41,7 @@ def server(host, tmp_path_factory, pytestconfig):
     if not FAMILY.runs_here(CASE.weights):
         pytest.skip("this ComfyUI lacks the family or the format")
     base = tmp_path_factory.mktemp("my nödes")
-    scratch_server.prepare(base)
+    servers.prepare(base)
     pack = base / "custom_nodes/lora_safe_compile"
     shutil.rmtree(pack)
     with zipfile.ZipFile(next(packages.glob("*.zip"))) as archive:

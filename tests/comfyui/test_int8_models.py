@@ -12,6 +12,7 @@ import comfy.sd
 import pytest
 import torch
 from helpers import TOLERANCE, MatmulCount, compiled, leaf_count
+from int8_files import as_int8
 from lorasafe.comfyui.host import quantised_tensors
 from lorasafe.comfyui.nodes import NODE_CLASS_MAPPINGS
 from lorasafe.comfyui.weights.layouts import layout_of
@@ -105,9 +106,9 @@ def mixed_file():
     """Every kind of int8 layer, beside fp8 and bf16 ones."""
     source = checkpoint(Spec("flux1", hidden=256), "bf16")
     stream = "double_blocks.0.img"
-    source = source.as_int8([QKV], None, per_output=False).as_int8([f"{stream}_attn.proj"], None)
-    source = source.as_int8([f"{stream}_mlp.0"], 4).as_int8([f"{stream}_mlp.2"], 1024)
-    source = source.as_int8([LINEAR1], 16, per_output=False).as_int8([LINEAR2], 64)
+    source = as_int8(as_int8(source, [QKV], None, per_output=False), [f"{stream}_attn.proj"], None)
+    source = as_int8(as_int8(source, [f"{stream}_mlp.0"], 4), [f"{stream}_mlp.2"], 1024)
+    source = as_int8(as_int8(source, [LINEAR1], 16, per_output=False), [LINEAR2], 64)
     fp8 = "double_blocks.0.txt_mlp.0"
     source.tensors[f"{fp8}.weight"] = (source.tensors[f"{fp8}.weight"] * 64).to(torch.float8_e4m3fn)
     source.tensors |= {f"{fp8}.weight_scale": torch.tensor(1 / 64)} | described(fp8, format="float8_e4m3fn")
@@ -143,7 +144,7 @@ def test_dynamic_vram_lends_the_same_codes(dynamic, fate):  # noqa: F811
 
 @needs_int8
 def test_a_weight_that_the_host_widens_keeps_its_input_unquantised():
-    source = checkpoint(SPEC, "f32").as_int8([LINEAR2])
+    source = as_int8(checkpoint(SPEC, "f32"), [LINEAR2])
     patcher = load(source)
     patcher.add_weight_wrapper(f"diffusion_model.{LINEAR2}.weight", lambda weight: weight * 1.5)
     assert relative_error(step(compiled(patcher, engine="rust")), step(patcher)) < 1e-4
@@ -198,7 +199,7 @@ def test_a_newer_host_leaves_a_full_precision_layers_input_unquantised_and_so_do
     monkeypatch.setattr(comfy.ops, "mixed_precision_ops", make_ops)
     uncached = quantised_tensors.obeys_full_precision_on_int8.__wrapped__
     monkeypatch.setattr(quantised_tensors, "obeys_full_precision_on_int8", uncached)
-    source, adapter = checkpoint(SPEC).as_int8([LINEAR2]), lora(SPEC)
+    source, adapter = as_int8(checkpoint(SPEC), [LINEAR2]), lora(SPEC)
     source.tensors |= described(
         LINEAR2, format="int8_tensorwise", convrot=True, convrot_groupsize=256, full_precision_matrix_mult=True
     )

@@ -13,6 +13,7 @@ import nodes
 import pytest
 import torch
 from comfy_extras.nodes_model_merging import ModelMergeSimple, ModelSubtract
+from int8_files import as_int8
 from lorasafe import report
 from lorasafe.comfyui.host import editor
 from lorasafe.comfyui.nodes import NODE_CLASS_MAPPINGS
@@ -126,7 +127,7 @@ def described(**settings):
 
 
 def int8_layer(tensors, **changes):
-    layer = Checkpoint(tensors).as_int8([LINEAR2]).tensors | {f"{LINEAR2}.{key}": to for key, to in changes.items()}
+    layer = as_int8(Checkpoint(tensors), [LINEAR2]).tensors | {f"{LINEAR2}.{key}": to for key, to in changes.items()}
     return {key: tensor for key, tensor in layer.items() if tensor is not None}
 
 
@@ -187,7 +188,7 @@ def test_the_node_shows_the_size_before_and_after(models_folder, monkeypatch):
 
 def test_int8_is_comfyuis_own_layout_and_runs_natively(load):
     model, wide = load("int8", source := checkpoint(SMALL))
-    layer, expected = model.model.diffusion_model.get_submodule(LINEAR2), source.as_int8([LINEAR2]).tensors
+    layer, expected = model.model.diffusion_model.get_submodule(LINEAR2), as_int8(source, [LINEAR2]).tensors
     assert (layer.stored != expected[f"{LINEAR2}.weight"]).float().mean() < 1e-4  # Ties may round either way.
     torch.testing.assert_close(layer.scale_weight.data, expected[f"{LINEAR2}.weight_scale"], rtol=1e-5, atol=0)
 
@@ -200,7 +201,7 @@ def test_int8_is_comfyuis_own_layout_and_runs_natively(load):
 
 
 def test_an_int8_file_keeps_its_codes_and_its_choice_of_layers(load):
-    source = checkpoint(SMALL).as_int8([LINEAR2], 64).as_int8(["txt_in"], None, per_output=False)
+    source = as_int8(as_int8(checkpoint(SMALL), [LINEAR2], 64), ["txt_in"], None, per_output=False)
     model, wide = load("int8", source)
     layers = dict(model.model.diffusion_model.named_modules())
     formats = {path: layer.format.name for path, layer in layers.items() if getattr(layer, "format", None)}
@@ -333,7 +334,7 @@ def test_files_that_the_stock_loader_takes(kind, models_folder):
     path, metadata = models_folder / "diffusion_models/stock.safetensors", {}
     tensors = values = checkpoint(SMALL, "f32").tensors
     if kind == "prefixed":  # The header names its layers without the prefix.
-        source = checkpoint(SMALL, "f32").as_int8([LINEAR2])
+        source = as_int8(checkpoint(SMALL, "f32"), [LINEAR2])
         values, settings = source.widened().tensors, {"format": "int8_tensorwise", "convrot": True}
         tensors = {f"net.{key}": value for key, value in source.tensors.items() if "comfy_quant" not in key}
         metadata = {"_quantization_metadata": json.dumps({"layers": {LINEAR2: settings}})}

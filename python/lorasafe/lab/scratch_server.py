@@ -26,13 +26,6 @@ Graph = dict[str, Any]
 
 START_SECONDS = 300
 SILENCE_SECONDS = 600
-PLACEHOLDERS = {
-    "clip_name": "text_encoders",
-    "clip_name1": "text_encoders",
-    "clip_name2": "text_encoders",
-    "text_encoder": "text_encoders",
-    "vae_name": "vae",
-}
 LAUNCHER = """
 import os, runpy, sys
 packages, root = sys.argv.pop(1), sys.argv.pop(1)
@@ -111,15 +104,14 @@ class Server:
 
 
 def prepare(base: Path) -> None:
-    """Fills `base` with our pack, and with the stand-ins for every text encoder and VAE that our workflows name."""
+    """Fills `base` with our pack, and with the stand-ins for the demo's text encoder and VAE."""
     boot.make_base_directory(base)
     entry_folder.write(base / "custom_nodes")
     stub = "from lorasafe.lab.comfyui.stand_ins import NODE_CLASS_MAPPINGS\n"
     (base / "custom_nodes/lorasafe_stand_ins.py").write_text(stub, encoding="utf-8")
-    for path in (entry_folder.SOURCES / "workflows/api").glob("*.json"):
-        for node in workflow(path.stem).values():
-            for name in PLACEHOLDERS.keys() & node["inputs"].keys():
-                (base / "models" / PLACEHOLDERS[name] / node["inputs"][name]).touch()
+    demo = workflow("demo")
+    (base / "models/text_encoders" / demo["clip"]["inputs"]["clip_name"]).touch()
+    (base / "models/vae" / demo["vae"]["inputs"]["vae_name"]).touch()
 
 
 def workflow(name: str) -> Graph:

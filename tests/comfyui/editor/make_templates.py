@@ -11,6 +11,7 @@ from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
 
+import servers
 from lorasafe import entry_folder, hosts
 from lorasafe.lab import scratch_server
 
@@ -226,6 +227,6 @@ def write_all(editor):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        scratch_server.prepare(Path(scratch))
+        servers.prepare(Path(scratch))
         with scratch_server.serving(hosts.find("current"), Path(scratch)) as server, editing(server.url) as opened:
             write_all(opened)

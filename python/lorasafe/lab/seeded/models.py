@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 import zlib
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -123,16 +122,6 @@ class Checkpoint:
                 wide[f"{layer}.weight"] *= wide.pop(key)
         return Checkpoint(wide)
 
-    def as_int8(self, layers: Iterable[str], group: int | None = 256, *, per_output: bool = True) -> Checkpoint:
-        """With these float layers in ComfyUI's `int8_tensorwise`, rotated in groups of `group` inputs or not at all."""
-        tensors = dict(self.tensors)
-        for layer in layers:
-            weight = tensors[f"{layer}.weight"].float()
-            weight = weight if group is None else convrot(weight, group)
-            scale = (weight.abs().amax(1, keepdim=True) if per_output else weight.abs().max()).clamp(min=1e-20) / 127
-            tensors |= _int8_layer(layer, (weight / scale).round().to(torch.int8), scale, group)
-        return Checkpoint(tensors, self.metadata)
-
 
 def noise(name: str, seed: int, *shape: int) -> Tensor:
     """Standard normal values that depend on the name and the seed alone."""
@@ -201,10 +190,10 @@ def _int8_draws(layer: str, draws: Tensor, shape: tuple[int, int]) -> dict[str, 
     step = draws.abs().max() / 127
     scale = step * (1 + 0.2 * noise(f"{layer}.scale", 0, shape[0], 1).tanh())
     group = next(group for group in (256, 64, 16, 4) if shape[1] % group == 0)
-    return _int8_layer(layer, _repeated((draws / step).round().to(torch.int8), shape), scale, group)
+    return int8_layer(layer, _repeated((draws / step).round().to(torch.int8), shape), scale, group)
 
 
-def _int8_layer(layer: str, codes: Tensor, scale: Tensor, group: int | None) -> dict[str, Tensor]:
+def int8_layer(layer: str, codes: Tensor, scale: Tensor, group: int | None) -> dict[str, Tensor]:
     settings = {"format": "int8_tensorwise"} | ({} if group is None else {"convrot": True, "convrot_groupsize": group})
     described = torch.tensor(list(json.dumps(settings).encode()), dtype=torch.uint8)
     return {f"{layer}.weight": codes, f"{layer}.weight_scale": scale, f"{layer}.comfy_quant": described}

@@ -22,14 +22,10 @@ from lorasafe.lab.bench.cases import Case, Method
 from lorasafe.lab.bench.results import Row, Table
 from lorasafe.lab.comfyui import seeded, zoo
 from lorasafe.lab.comfyui.bench import timing
+from lorasafe.lab.comfyui.bench.families import PUBLISHED, with_tokens
 
-MODELS = {
-    "Wan 14B": zoo.FAMILIES["wan"].resized(dim=5120, ffn_dim=13824, num_heads=40, num_layers=1),
-    "Z-Image": zoo.FAMILIES["zimage"].resized(
-        dim=3840, n_heads=30, n_kv_heads=30, ffn_dim_multiplier=8 / 3, n_layers=1, n_refiner_layers=0,
-        pad_tokens_multiple=None,
-    ),
-}  # fmt: skip
+_TITLES = {"wan": "Wan 14B", "zimage": "Z-Image"}
+MODELS = {title: zoo.FAMILIES[name].resized(**PUBLISHED[name]) for name, title in _TITLES.items()}
 COUNTS = (0, 1, 4)
 
 
@@ -69,8 +65,7 @@ class _Subject:
     def seconds(self, patched: Callable[[], Any], tiny: bool = False) -> float:
         """Of making the MODEL and one step of it."""
         device, (height, width) = self._base.load_device, (1, 2) if tiny else self._case.grid
-        channels, *frames = self._family.latents[0][:-2]
-        family = self._family.resized(((channels, *[1] * len(frames), 2 * height, 2 * width),))
+        family = with_tokens(self._family, 1, height, width)
         prompt = zoo.conditioning(family, 2 if tiny else self._case.text)
         start = machine.now(device)
         zoo.sample(family, patched(), steps=1, positive=prompt)

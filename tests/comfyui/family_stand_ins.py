@@ -1,0 +1,94 @@
+"""A node pack for the tests' server: the demo's stand-ins, extended to the templates of every family."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import comfy.sd
+import folder_paths
+import nodes
+from lorasafe.lab.comfyui import stand_ins, zoo
+from lorasafe.lab.comfyui.seeded import Conditioning
+from lorasafe.lab.seeded import Spec, noise
+from torch import Tensor
+
+FAMILY_OF_ENCODER = {"lumina2": "zimage", "qwen_image": "qwen", "wan": "wan", "krea2": "krea2", "minimax": "h3"}
+"""By the `type` that an encoder is loaded as."""
+SAMPLE_RATE = 16_000
+
+
+class Encoder:
+    def __init__(self, family: str) -> None:
+        self._family = zoo.FAMILIES[family]
+
+    def tokenize(self, text: str, **_: object) -> str:
+        return text
+
+    def encode_from_tokens_scheduled(self, text: str) -> Conditioning:
+        return [[noise(text, 0, 1, stand_ins.TEXT_TOKENS, self._family.text_width), dict(self._family.conditions)]]
+
+
+class Projection(stand_ins.Projection):
+    """For images, video and sound. A video has one frame for each of its latent's."""
+
+    latent_channels = 8
+    first_stage_model = SimpleNamespace(
+        latent_frequency_bins=16,
+        num_of_latents_from_frames=lambda frames, rate: math.ceil(25 * frames / rate),
+        output_sample_rate=SAMPLE_RATE,
+    )
+    """With the line above, what LTX-2's nodes ask of its audio VAE."""
+
+    def __init__(self, sound: bool = False) -> None:
+        self._sound, self.audio_sample_rate = sound, SAMPLE_RATE
+
+    def decode(self, latent: Tensor) -> Tensor:
+        if self._sound:
+            return latent.float().cpu().reshape(len(latent), -1, 2).repeat(1, 8, 1).tanh()
+        return super().decode(latent.movedim(2, 1).flatten(0, 1) if latent.ndim == 5 else latent)
+
+
+def _load_encoder(self: object, clip_name: str = "", **inputs: str) -> tuple[Encoder | int | None]:
+    """For Flux, an empty file gives no encoder. One that holds a number stands for one with outputs of that width."""
+    if family := FAMILY_OF_ENCODER.get(inputs["type"]):
+        return (Encoder(family),)
+    path = folder_paths.get_full_path("text_encoders", clip_name)
+    width = Path(path).read_bytes() if path else b""
+    return (int(width) if width else None,)
+
+
+def _encode(self: object, clip: Encoder | int | None, text: str) -> tuple[Conditioning]:
+    if isinstance(clip, Encoder):
+        return (clip.encode_from_tokens_scheduled(text),)
+    return (stand_ins.conditioning(text, clip or Spec.context),)
+
+
+def _load_checkpoint(self: object, ckpt_name: str) -> tuple[Any, None, Projection]:
+    path = folder_paths.get_full_path_or_raise("checkpoints", ckpt_name)
+    return comfy.sd.load_checkpoint_guess_config(path, output_vae=False, output_clip=False)[0], None, Projection()
+
+
+def _upsample(samples: dict[str, Tensor], **_: object) -> dict[str, Tensor]:
+    return {"samples": samples["samples"].repeat_interleave(2, -1).repeat_interleave(2, -2)}
+
+
+def _replace(node: str, output: Callable[..., Any]) -> None:
+    """Has one of ComfyUI's newer nodes, if this version has it, return `output(**inputs)`."""
+    if node in nodes.NODE_CLASS_MAPPINGS:
+        nodes.NODE_CLASS_MAPPINGS[node].execute = classmethod(lambda cls, **inputs: (output(**inputs),))
+
+
+zoo.allow_any_family()
+nodes.CLIPLoader.load_clip = nodes.DualCLIPLoader.load_clip = _load_encoder
+nodes.CLIPTextEncode.encode = _encode
+nodes.CheckpointLoaderSimple.load_checkpoint = _load_checkpoint
+nodes.VAELoader.load_vae = lambda self, vae_name: (Projection("audio" in vae_name),)
+nodes.VAEDecodeTiled.decode = lambda self, vae, samples, **tiles: nodes.VAEDecode().decode(vae, samples)
+_replace("LTXAVTextEncoderLoader", lambda **files: Encoder("ltx2"))
+_replace("LTXVAudioVAELoader", lambda **files: Projection(sound=True))
+_replace("LatentUpscaleModelLoader", lambda **files: None)
+_replace("LTXVLatentUpsampler", _upsample)
+
+NODE_CLASS_MAPPINGS = stand_ins.NODE_CLASS_MAPPINGS
