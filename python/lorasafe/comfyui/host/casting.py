@@ -15,6 +15,8 @@ from torch import Tensor
 from lorasafe.comfyui.host.swaps import cover
 
 REQUANTISES = "want_requant" in inspect.signature(comfy.ops.cast_bias_weight).parameters
+DYNAMIC_ALLOCATION = "_v"
+"""The attribute of a layer whose weight dynamic VRAM loads."""
 
 
 @contextmanager
@@ -65,9 +67,13 @@ def repeatable(block: Any) -> Iterator[None]:
         yield
 
 
+def has_dynamic_allocation(layer: Any) -> bool:
+    return DYNAMIC_ALLOCATION in vars(layer)
+
+
 def is_ready(layer: Any, weight: Tensor, bias: Tensor | None, x: Tensor) -> bool:
     """Whether `cast_as_stored` would only hand back this weight and bias of the layer."""
-    if layer.weight_function or layer.bias_function or "_v" in layer.__dict__:
+    if layer.weight_function or layer.bias_function or DYNAMIC_ALLOCATION in layer.__dict__:
         return False
     device = x.device
     return weight.device == device and (bias is None or (bias.device == device and bias.dtype is x.dtype))

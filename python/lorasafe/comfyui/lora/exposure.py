@@ -19,7 +19,7 @@ from comfy.quant_ops import QuantizedTensor
 from comfy.weight_adapter import WeightAdapterBase
 from torch import Tensor
 
-from lorasafe.comfyui.host import merges
+from lorasafe.comfyui.host import casting, merges
 from lorasafe.comfyui.host.allocations import lasting_allocations
 from lorasafe.comfyui.host.swaps import cover
 from lorasafe.comfyui.lora.merged import PREFIX
@@ -76,7 +76,7 @@ class Exposure:
 
     def show(self, dynamic: bool) -> None:
         self.hide()
-        self.streams = dynamic and "_v" in self._own
+        self.streams = dynamic and casting.has_dynamic_allocation(self._leaf)
         # ComfyUI decides whether to append a control image by the shape of the first layer's weight.
         widened = self._inputs != self._leaf.in_features
         if merges.is_packed_gguf(self._leaf) and not widened:

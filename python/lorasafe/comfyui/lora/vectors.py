@@ -13,6 +13,7 @@ from typing import Any
 import comfy.lora
 import torch
 
+from lorasafe.comfyui.host import casting
 from lorasafe.comfyui.host.allocations import lasting_allocations
 from lorasafe.comfyui.host.swaps import restore
 from lorasafe.comfyui.lora.merged import PREFIX
@@ -53,7 +54,7 @@ class Vector:
         holder = module._parameters if name in module._parameters else module._buffers
         stored: Any = holder[name]
         # Dynamic VRAM would cache a swapped parameter past the run, so there the value comes from a weight function.
-        streams = self._dynamic and "_v" in vars(module) and name in ("weight", "bias")
+        streams = self._dynamic and casting.has_dynamic_allocation(module) and name in ("weight", "bias")
         same_place = stored is self._stored and (stored.device, streams) == self._place
         if not same_place or own_levels != self._levels:
             value = self._patched(plain(stored), own_levels)

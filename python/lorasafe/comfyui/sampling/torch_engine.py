@@ -19,7 +19,7 @@ from comfy.patcher_extension import WrappersMP
 from torch.nn import Module
 
 from lorasafe.comfyui import families
-from lorasafe.comfyui.host import methods
+from lorasafe.comfyui.host import casting, methods
 from lorasafe.comfyui.host.allocations import planner_is_on
 from lorasafe.comfyui.host.layer_calls import call_float_layers_when_traced
 from lorasafe.comfyui.host.layer_classes import share_classes
@@ -198,7 +198,7 @@ _check_toolchain = functools.cache(compiler.check_toolchain)
 
 def _why_untraceable(module: Module, device: torch.device) -> Fallback | None:
     own, weight = vars(module), stored_weight(module)
-    if "_v" in own:
+    if casting.has_dynamic_allocation(module):
         return Fallback(Reason.DYNAMIC_VRAM)
     if own.get("weight_function") or own.get("bias_function") or getattr(weight, "patches", None):
         return Fallback(Reason.PATCHED_ON_USE)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from lorasafe.comfyui.fused.leaves import LeafRunner
+from lorasafe.comfyui.host.casting import DYNAMIC_ALLOCATION
 from lorasafe.comfyui.host.layer_calls import innermost_forward
 from lorasafe.comfyui.host.layer_classes import share_classes
 from lorasafe.comfyui.host.swaps import restore
@@ -59,13 +60,8 @@ class TracedBranches:
         own.clear()
         own.update(vars(module))
         own["_parameters"] = {**module._parameters, "weight": stored_weight(module)}
-        for name in (
-            "weight",
-            "forward",
-            "_apply",
-            "state_dict",
-            "_v",
-        ):  # A placement hides the last from every layer too.
+        # A placement hides the last of these from every layer too.
+        for name in ("weight", "forward", "_apply", "state_dict", DYNAMIC_ALLOCATION):
             own.pop(name, None)
         return self._bare[leaf.path]
 
