@@ -48,8 +48,9 @@ class LayerTrials:
     def _run(self, way: str) -> tuple[Tensor, float]:
         layer, outputs = self._layer, []
         runner, around = layer.runner, layer.around
-        x, residual = (it if it is None else it.flatten(0, -2)[: self.tokens] for it in (layer.x, around.residual))
-        x, around = x.clone(), around._replace(residual=residual)  # ComfyUI's fp8 layer clamps its input in place.
+        x = layer.x.flatten(0, -2)[: self.tokens].clone()  # ComfyUI's fp8 layer clamps its input in place.
+        if around.residual is not None:
+            around = around._replace(residual=around.residual.flatten(0, -2)[: self.tokens])
         runner.may_be_native = False
         try:
             with memory_errors(way):

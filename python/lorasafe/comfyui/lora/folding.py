@@ -159,7 +159,8 @@ def _quick_delta(patch: Sequence[Any], shape: tuple[int, int]) -> Delta | None:
         return delta
     present = tuple(slot is not None for slot in adapter.weights)
     by_rows = magnitude is not None and len(magnitude) == rows
-    return delta if agrees_with_comfyui(type(adapter), present, by_rows) else None
+    form: type = type(adapter)
+    return delta if agrees_with_comfyui(form, present, by_rows) else None
 
 
 _TRIAL_SHAPE = 12, 8
