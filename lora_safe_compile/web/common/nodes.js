@@ -19,7 +19,7 @@ export function after(owner, hook, action) {
 }
 
 /** Every node with the id that it has in a prompt, such as `12:5` inside subgraph 12, and whether it would run. */
-export function* everyNode(graph = app.rootGraph, parent = undefined) {
+export function* everyNode(graph = app.rootGraph ?? app.graph, parent = undefined) {
   for (const node of graph.nodes) {
     const id = parent ? `${parent.id}:${node.id}` : String(node.id);
     const entry = { node, id, parent, isActive: parent?.isActive !== false && node.mode === ALWAYS };
