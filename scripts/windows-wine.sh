@@ -34,7 +34,7 @@ install_python() {
     rm -rf "$python"
     micromamba create --yes --quiet --prefix "$python" --platform win-64 --channel conda-forge python=3.12
     rm -rf "${python:?}"/{lib,libs,include} # `lib` would hide `Lib`.
-    cp "$python"/Library/bin/*.dll "$python"
+    cp --remove-destination "$python"/Library/bin/*.dll "$python" # Some are hard links into micromamba's cache.
     printf '%s\n' . Lib DLLs 'import site' >"$python/python312._pth"
 }
 
