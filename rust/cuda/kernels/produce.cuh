@@ -27,10 +27,11 @@ struct Arguments {
 // This thread's part of a row. Chunks past the end repeat the last one.
 template <int CHUNKS> struct Row {
     Chunk chunks[CHUNKS];
+    u32 first = chunk_index<CHUNKS>(0);
 
-    __device__ static u32 index(int i) { return chunk_index<CHUNKS>(i); }
-    __device__ static u32 source(const Arguments& a, int i) { return within(a.width, index(i)); }
-    __device__ static bool holds(const Arguments& a, int i) { return index(i) * 8 < a.width; }
+    __device__ u32 index(int i) const { return first + i * blockDim.x; }
+    __device__ u32 source(const Arguments& a, int i) const { return within(a.width, index(i)); }
+    __device__ bool holds(const Arguments& a, int i) const { return index(i) * 8 < a.width; }
 
     template <class T> __device__ void store(const Arguments& a, const Rows& to) const {
         EACH(i, CHUNKS) if (holds(a, i)) T::store(to.row(), index(i), chunks[i]);
@@ -133,6 +134,7 @@ template <class Code> struct Quantise {
         if constexpr (same<Code, I8>) {
             rotate(row.chunks, a.group, a.width);
             row.multiply(a.group_gain);
+            asm volatile("" : "+r"(row.first));  // Has the offsets worked out again. Kept from the loads, they spill.
         }
         if constexpr (same<Kept, Bf16> || same<Kept, F16> || same<Kept, F32>) {
             if (a.out.present()) row.template store<Kept>(a, a.out);

@@ -117,7 +117,8 @@ def test_every_variant_compiles_with_no_spills(request, arch):
     assert {*cuda.MODEL_KERNELS} < {*names}
     if not request.config.getoption("whole"):
         gemms, draw = [name for name in names if name.startswith("gemm")], random.Random(arch)
-        names = draw.sample(names, 12) + draw.sample(gemms, min(len(gemms), 1))
+        tightest = [name for name in names if name.startswith("produce<Plain<Q5K>, Quantise")]
+        names = draw.sample(names, 10) + tightest + draw.sample(gemms, min(len(gemms), 1))
     compiled = cuda.compile_for([arch], names)
     assert [kernel.kernel for kernel in compiled if kernel.spill_bytes] == []
     by_rows = [each for each in compiled if not each.kernel.startswith(("gemm", "down")) and "F32" not in each.kernel]
