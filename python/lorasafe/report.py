@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
-from lorasafe.reasons import WON, explained
+from lorasafe.fallbacks import Fallback, Reason
 
 OPTION = "lorasafe_report"
 """The key of the running report in `transformer_options`."""
@@ -79,6 +79,8 @@ class Report:
     """What this run spent on trying out ways to run blocks. It is 0 once the choices are stored."""
     cautions: set[str] = field(default_factory=set)
     """The notes that are warnings."""
+    explanations: dict[str, str] = field(default_factory=dict)
+    """For each reason in `host_leaves` and `host_blocks`, its cause and what to do."""
 
     def __deepcopy__(self, _: Any) -> Report:
         return self  # Other nodes copy the options that hold it, and what runs under the copy belongs here too.
@@ -87,6 +89,11 @@ class Report:
         """Lists `path` under `reason` in one of this report's groups."""
         with _lock:
             groups.setdefault(reason, set()).add(path)
+
+    def add_fallback(self, groups: dict[str, set[str]], fallback: Fallback, path: str) -> None:
+        """The same for `host_leaves` and `host_blocks`."""
+        self.explanations[str(fallback)] = fallback.explained()
+        self.add(groups, str(fallback), path)
 
     def add_note(self, text: str) -> None:
         with _lock:
@@ -128,7 +135,7 @@ class Report:
             lines.append(f"{_count(len(self.fused), 'layer')} fused")
         elif self.engine == "torch":
             lines.append(f"{_count(len(self.fused), 'module')} compiled by torch")
-        unfused = _left_to_comfyui(self.host_blocks, "block") + _left_to_comfyui(self.host_leaves, "layer")
+        unfused = self._left_to_comfyui(self.host_blocks, "block") + self._left_to_comfyui(self.host_leaves, "layer")
         return lines + self.lora_lines() + unfused + self.notes
 
     def lora_lines(self) -> list[str]:
@@ -147,8 +154,8 @@ class Report:
 
     def warnings(self) -> set[str]:
         """Those of `lines` that say that the image or the speed may not be what the user asked for."""
-        slower = {reason: paths for reason, paths in self.host_blocks.items() if reason != WON}
-        return {*self._inexact(), *_left_to_comfyui(slower, "block"), *self.cautions}
+        slower = {reason: paths for reason, paths in self.host_blocks.items() if reason != Reason.SLOWER.key}
+        return {*self._inexact(), *self._left_to_comfyui(slower, "block"), *self.cautions}
 
     def _inexact(self) -> list[str]:
         lines = _fates(self.skipped, "with a patch left out", "layer")
@@ -161,16 +168,16 @@ class Report:
             lines.append(f"merging rounded the patches of {layers} to 8 bits or fewer, which adds noise")
         return lines
 
+    def _left_to_comfyui(self, groups: dict[str, set[str]], noun: str) -> list[str]:
+        causes = ((self.explanations.get(reason, reason), paths) for reason, paths in groups.items())
+        return [f"{_count(len(paths), noun)} left to ComfyUI, since {cause}" for cause, paths in causes]
+
     def __str__(self) -> str:
         return "; ".join(self.lines())
 
 
 def _fates(groups: dict[str, set[str]], fate: str, noun: str) -> list[str]:
     return [f"{_count(len(paths), noun)} {fate}: {reason}" for reason, paths in groups.items()]
-
-
-def _left_to_comfyui(groups: dict[str, set[str]], noun: str) -> list[str]:
-    return [f"{_count(len(paths), noun)} left to ComfyUI, since {explained(why)}" for why, paths in groups.items()]
 
 
 def _count(number: int, noun: str) -> str:

@@ -11,6 +11,7 @@ from lorasafe.comfyui.fused.family import Blocks, BlockType, Example, Family
 from lorasafe.comfyui.fused.footprint import Footprint
 from lorasafe.comfyui.fused.modules import UnknownError, outputs_of, require_head, submodule
 from lorasafe.engine.program import Program, Value
+from lorasafe.fallbacks import Reason
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -217,7 +218,7 @@ class SingleBlock(_Block):
         offered = call.options.get("chunked_attention_override") and hasattr(call.host, "chunk_tokens")
         plain = len(x) == 1 and not (variant.mask or variant.attn1_patch)
         if offered and plain and call.host.chunk_tokens(x, call.options, dims):
-            raise UnknownError("chunked_attention_override makes its own q, k and v")
+            raise UnknownError("chunked_attention_override makes its own q, k and v", Reason.STATED)
         return x, variant
 
     def run(self, call: BlockCall) -> Tensor:

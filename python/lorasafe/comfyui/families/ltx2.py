@@ -16,6 +16,7 @@ from lorasafe.comfyui.fused.family import Blocks, BlockType, Example, Family, nu
 from lorasafe.comfyui.fused.footprint import Footprint
 from lorasafe.comfyui.fused.modules import UnknownError, submodule
 from lorasafe.engine.program import Program, Value
+from lorasafe.fallbacks import Reason
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -211,7 +212,7 @@ class Block(BlockType):
         off = {A2V: not (heard and options.get("a2v_cross_attn", True)), V2A: not options.get("v2a_cross_attn", True)}
         runs = tuple(path for path, it in SUBLAYERS.items() if on[it.stream] and not off.get(path))
         if not runs:
-            raise UnknownError("neither stream runs")
+            raise UnknownError("neither stream runs", Reason.STATED)
         _, rotations, timesteps = _needs(runs, bool(call.block.cross_attention_adaln))
 
         halves = set()

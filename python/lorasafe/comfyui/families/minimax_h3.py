@@ -15,6 +15,7 @@ from lorasafe.comfyui.fused.family import Blocks, BlockType, Example, Family, nu
 from lorasafe.comfyui.fused.footprint import Footprint
 from lorasafe.comfyui.fused.modules import UnknownError, outputs_of, require_head, submodule
 from lorasafe.engine.program import Program
+from lorasafe.fallbacks import Reason
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -131,7 +132,7 @@ def _spans(segments: Any) -> list[tuple[int, int, int]]:
             continue
         rows, counts = (it.tolist() for it in row.unique_consecutive(return_counts=True))
         if len(rows) > MOST_RUNS:
-            raise UnknownError("a denoise mask changes the time within each frame")
+            raise UnknownError("a denoise mask changes the time within each frame", Reason.STATED)
         spans += [(*run, it) for run, it in zip(pairwise(accumulate(counts, initial=start)), rows, strict=True)]
     return spans or [(0, 0, 0)]
 

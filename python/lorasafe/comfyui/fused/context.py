@@ -73,7 +73,7 @@ class Context:
             if why := self_check.problem(executor, leaf, dtype, weight["storage"], weight["branch"]):
                 by_path[leaf.path], failed = by_path[leaf.path] | {"weight": weight | {"obstacle": why}}, True
                 if not leaf.path:  # A block reports its own leaves.
-                    self.report.add(self.report.host_leaves, str(why), name)
+                    self.report.add_fallback(self.report.host_leaves, why, name)
         return list(by_path.values()) if failed else None
 
     def debug(self, name: str, text: str) -> None:

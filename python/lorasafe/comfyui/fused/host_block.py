@@ -9,6 +9,7 @@ from lorasafe.comfyui.fused.calls import BlockCall
 from lorasafe.comfyui.fused.family import BlockType
 from lorasafe.comfyui.fused.modules import UnknownError
 from lorasafe.comfyui.host import block_code
+from lorasafe.fallbacks import Reason
 
 
 class HostBlock:
@@ -38,14 +39,14 @@ class HostBlock:
         if len(given) != len(args) + len(kwargs):
             raise UnknownError("unknown arguments")
         if not self.arguments.issuperset(given):
-            raise UnknownError(f"unknown argument {min(given.keys() - self.arguments)}")
+            raise UnknownError(min(given.keys() - self.arguments), Reason.UNKNOWN_ARGUMENT)
         given = self.defaults | given
         options = given.get("transformer_options", {})
         if not isinstance(options, dict) or not all(map(given.__contains__, self.parameters)):
             raise UnknownError("unknown arguments")
         if not self.unknown_options.isdisjoint(options):
-            raise UnknownError(f"unknown option {min(self.unknown_options.intersection(options))}")
+            raise UnknownError(min(self.unknown_options.intersection(options)), Reason.UNKNOWN_OPTION)
         for kind, patches in options.get("patches", {}).items():
             if patches and kind not in self.type.patch_kinds:
-                raise UnknownError(f"unknown patch kind {kind}")
+                raise UnknownError(str(kind), Reason.UNKNOWN_PATCH)
         return BlockCall(self.block, self.namespace, given, options, self.code.words, self.rope_is_the_hosts)

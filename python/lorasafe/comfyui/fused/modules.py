@@ -4,9 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+from lorasafe.fallbacks import Fallback, Reason
+
 
 class UnknownError(Exception):
-    """A block or a call that its family does not understand. The message is the reason for the report."""
+    """A block or a call that its family does not understand."""
+
+    def __init__(self, detail: str, reason: Reason = Reason.VARIANT) -> None:
+        self.fallback = Fallback(reason, detail)
+        super().__init__(str(self.fallback))
 
 
 def class_name(cls: type) -> str:
@@ -34,5 +40,5 @@ def outputs_of(block: Any, path: str, if_absent: int | None = None) -> int:
         return if_absent
     widths = (getattr(module, "out_features", None) for module in (() if leaf is None else leaf.modules()))
     if (width := next(filter(None, widths), None)) is None:
-        raise UnknownError(f"replaced {path}")
+        raise UnknownError(path, Reason.REPLACED)
     return int(width)

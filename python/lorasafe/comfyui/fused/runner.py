@@ -112,7 +112,7 @@ class Prepared:
             if leaf.native:
                 report.fused.add(name)
             elif leaf.fallback:
-                report.add(report.host_leaves, str(leaf.fallback), name)
+                report.add_fallback(report.host_leaves, leaf.fallback, name)
                 self._context.debug(name, f"left to ComfyUI: {leaf.fallback}")
 
 
@@ -146,7 +146,7 @@ class BlockRunner(inspection.Swapped):
         try:
             return self.type.run(call)
         except _native.UnboundError as error:  # No activation has been touched.
-            self.falls_back(Fallback(Reason.STATED, str(error)), args, kwargs)
+            self.falls_back(Fallback(Reason.VARIANT, str(error)), args, kwargs)
         with call.answered():
             return self._on_the_host(args, kwargs)
 
@@ -179,7 +179,7 @@ class BlockRunner(inspection.Swapped):
             call = self._known.call(args, kwargs)
             x, call.variant = self._known.type.read(call)
         except UnknownError as error:
-            self.falls_back(Fallback(Reason.STATED, str(error)), args, kwargs)
+            self.falls_back(error.fallback, args, kwargs)
             return None
         chunked = self.context.chunk_tokens is not None or x.shape[-2] > _native.LONG_SEQUENCE
         prepared = self._prepare(x, call.variant, chunked, None, call.given)
@@ -221,7 +221,7 @@ class BlockRunner(inspection.Swapped):
                 sizes = known.type.sizes(block)
                 program = known.type.describe(sizes, chunked, variant, lambda at: inspection.norm_eps(modules.get(at)))
             except UnknownError as error:
-                call = call._replace(unknown=(Fallback(Reason.STATED, str(error)),))
+                call = call._replace(unknown=(error.fallback,))
         described = Block(program, known.called if known else ())
 
         plan, executor = context.plan(self.path, facts, described, call, x.device)
@@ -235,7 +235,8 @@ class BlockRunner(inspection.Swapped):
             if (tuned := context.ways.choose(planned, call)) != call:
                 plan, executor = context.plan(self.path, facts, described, tuned, x.device)
         if program is None or executor is None or plan.schedule is None:
-            context.report.add(context.report.host_blocks, str(plan.fallback), self.path)
+            assert plan.fallback is not None
+            context.report.add_fallback(context.report.host_blocks, plan.fallback, self.path)
             context.debug(self.path, f"left to ComfyUI: {plan.fallback}")
             return None
         return Prepared(self, program, plan, executor, leaves)

@@ -24,7 +24,7 @@ from lorasafe.comfyui.sampling import unused
 from lorasafe.comfyui.sampling.layers import Layers, compute_dtype
 from lorasafe.comfyui.sampling.ranges import RangeFollower
 from lorasafe.comfyui.sampling.state import Owner, Ownership
-from lorasafe.reasons import explained
+from lorasafe.fallbacks import Fallback, Reason
 from lorasafe.report import Report
 from lorasafe.settings import CompileSettings
 
@@ -34,11 +34,11 @@ _installed: dict[int, Layers] = {}
 """Whose patches are on each base model, by its `id`. A sampler may start a run inside another, on the same model."""
 
 
-def cannot_fuse(settings: CompileSettings | None, report: Report, reason: str) -> None:
+def cannot_fuse(settings: CompileSettings | None, report: Report, reason: Fallback) -> None:
     if settings and (settings.fullgraph or settings.engine == "rust"):
         raise ValueError(f"The model cannot be fused: {reason}. Remove that node, or the compile node.")
     if settings:
-        report.warn(f"every block left to ComfyUI, since {explained(reason)}")
+        report.warn(f"every block left to ComfyUI, since {reason.explained()}")
 
 
 class ModelRunner:
@@ -175,7 +175,7 @@ class ModelRunner:
         output = self._ranges.references.record(call, options) if self._ranges else call()
         if self._ownership.was_reloaded():
             merged.report_all_merged(self._ownership.other_loader, self._context.report, RELOADED, hooks=False)
-            cannot_fuse(self._context.settings, self._context.report, RELOADED)
+            cannot_fuse(self._context.settings, self._context.report, Fallback(Reason.ANOTHER_NODE, RELOADED))
         return output
 
     def _call_model(self, apply_model: Callable[..., Any], /, x: Any, t: Any, *args: Any, **kwargs: Any) -> Any:

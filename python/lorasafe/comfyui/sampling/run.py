@@ -32,6 +32,7 @@ from lorasafe.comfyui.sampling.model import ModelRunner, cannot_fuse
 from lorasafe.comfyui.sampling.request import KEY, Request
 from lorasafe.comfyui.sampling.state import Phase
 from lorasafe.engine.branch import Stack
+from lorasafe.fallbacks import Fallback, Reason
 from lorasafe.report import Report
 from lorasafe.settings import CompileSettings
 
@@ -47,7 +48,9 @@ def taken_over(guider: Any, held: Held, given: Mapping[str, Any], asked: Request
     traced, settings = asked.engine == "torch", asked.settings if asked.engine == "rust" else None
     schedule = Schedule(patcher.get_model_object("model_sampling"), given["sigmas"], ranges.of_patcher(patcher))
     if obstacle := _obstacle(patcher):
-        cannot_fuse(settings, report, obstacle)
+        cannot_fuse(
+            settings, report, Fallback(Reason.STATED if obstacle == TRAINING else Reason.ANOTHER_NODE, obstacle)
+        )
         settings, traced = None, False
         if not schedule.has_ranges or obstacle == TRAINING:
             merged.report_all_merged(patcher, report, obstacle)

@@ -145,7 +145,7 @@ class _Call:
             if reason and f"{path}.".startswith(prefixes):
                 if self._settings.fullgraph:
                     raise RuntimeError(f"fullgraph: {path} cannot be compiled: {reason}. Turn fullgraph off.")
-                self._report.add(self._report.host_leaves, str(reason), path)
+                self._report.add_fallback(self._report.host_leaves, reason, path)
                 self._cover(module, "forward", compiler.outside_graph)
                 untraced.add(path)
         return untraced
