@@ -183,6 +183,15 @@ def test_a_step_cache_does_not_carry_a_lora_past_its_range(node):
     assert last_step(stacked(base, (file, {"end": 0.35}))) < TOLERANCE
 
 
+@pytest.mark.parametrize("node", [EasyCacheNode, LazyCacheNode])
+def test_a_step_cache_keeps_to_its_threshold_after_the_end_of_a_range(node):
+    ranged = stacked(zoo.model(WAN), (zoo.lora(WAN, size=0.2), {"end": 0.15}))
+    schedule = sigmas(ranged, (0, 0.2, 0.4, 0.6, 0.8, 1))
+    never_skips = node.execute(ranged, 1e-6, 0.0, 1.0, False)[0]
+    expected = zoo.sample(WAN, ranged, sigmas=schedule)
+    assert relative_error(zoo.sample(WAN, never_skips, sigmas=schedule), expected) < TOLERANCE
+
+
 def test_a_range_holds_on_a_large_convolution_with_no_reload():
     family = zoo.FAMILIES["wan"].resized(((1100, 1, 2, 2),), num_layers=1, in_dim=1100, out_dim=1100)
     name, shape = "diffusion_model.patch_embedding", zoo.shapes(family)["patch_embedding.weight"]

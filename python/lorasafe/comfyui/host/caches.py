@@ -18,10 +18,13 @@ def forget_activations(base: Any, options: Mapping[str, Any]) -> None:
     for holder, method in (
         (base.diffusion_model, "clear_kv_cache"),  # HiDream O1
         (options.get("animate2_cache"), "free"),
-        (options.get("easycache"), "reset"),  # LazyCache too
     ):
         if hasattr(holder, method):
             getattr(holder, method)()
+    if hasattr(steps := options.get("easycache"), "reset"):  # LazyCache too
+        steps.reset()
+        # `reset` leaves a rate of zero, by which no step changes anything and all are skipped. A new cache has none.
+        steps.relative_transformation_rate = None
     for prompt in options.get("ar_state", {}).get("crossattn_caches", ()):  # The causal Wan models
         prompt["is_init"] = False
     if (patcher := base.current_patcher) is not None:
