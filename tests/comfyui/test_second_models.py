@@ -30,9 +30,9 @@ def shown(monkeypatch):
 
 
 @torch.inference_mode()
-def sample_both(model, negative, sigmas=(0.5, 0.3, 0), start=None):
+def sample_both(model, negative, sigmas=(0.5, 0.3, 0), start=None, cfg=3.0):
     prompts = zoo.conditioning(WAN), zoo.conditioning(WAN, seed=1)
-    guider = nodes_custom_sampler.DualModelGuider.execute(model, prompts[0], 3.0, negative, prompts[1])[0]
+    guider = nodes_custom_sampler.DualModelGuider.execute(model, prompts[0], cfg, negative, prompts[1])[0]
     x, euler = noise("start", 0, 1, *WAN.latents[0]), comfy.samplers.sampler_object("euler")
     given = (x, 0 * x) if start is None else (0 * x, start)
     output = guider.sample(*given, euler, torch.tensor(sigmas), disable_pbar=True, seed=0)
@@ -72,6 +72,15 @@ def test_a_negative_model_is_held_to_its_range():
 
 
 @dual
+def test_a_negative_model_that_cfg_1_leaves_out_claims_nothing(shown):
+    (main, negative), _ = pair()
+    negative = compiled(stacked(negative, FILE, unique_id="stack"), lora_mode="merge", unique_id="compile")
+    sample_both(main, negative, (0.5, 0), cfg=1.0)
+    assert shown["stack"].startswith("No LoRA changed the model") and shown["compile"].startswith("No step was made")
+    assert "did not use this MODEL" in shown["compile"] and "merg" not in shown["stack"] + shown["compile"]
+
+
+@dual
 def test_two_models_on_the_same_weights_run_as_in_plain_comfyui_and_say_so(shown):
     base = zoo.model(WAN)
     expected = sample_both(with_lora(base, FILE), with_lora(base, OTHER))
@@ -95,6 +104,27 @@ def test_a_model_that_is_loaded_with_the_main_one_gets_its_loras_and_is_fused():
     expected = run(wide[0], with_lora(wide[1], FILE))
     assert relative_error(run(main, compiled(stacked(second, FILE))), expected) < TOLERANCE
     assert last_report().fused and last_report().branches and not last_report().merged
+
+
+@torch.inference_mode()
+def test_a_model_that_is_loaded_with_the_main_one_is_still_ours_after_a_cancelled_run(shown):
+    """ComfyUI keeps the guider for the next prompt, with the list of what the cancelled run had loaded."""
+    (main, second), _ = pair()
+    second, prompt = stacked(second, FILE, unique_id="second"), zoo.conditioning(WAN)
+    main.set_additional_models("second", [second])
+    guider = nodes_custom_sampler.BasicGuider.execute(main, prompt)[0]
+    x, euler = noise("start", 0, 1, *WAN.latents[0]), comfy.samplers.sampler_object("euler")
+
+    def run(callback):
+        guider.sample(x, 0 * x, euler, torch.tensor([0.5, 0]), callback=callback, disable_pbar=True, seed=0)
+
+    def cancel(*_):
+        raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        run(cancel)
+    run(lambda *_: second.model.apply_model(x, torch.tensor([0.5]), c_crossattn=prompt[0][0]))
+    assert shown["second"].startswith("LoRAs ran beside the weights") and not second.backup
 
 
 TABLE, DIFF = "blocks.0.modulation", 0.2 * noise("table", 0, 1, 6, 256)

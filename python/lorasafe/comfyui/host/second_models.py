@@ -16,6 +16,9 @@ from comfy.samplers import CFGGuider
 
 from lorasafe.comfyui.host.swaps import cover
 
+_NOT_OTHERS = ("model_patcher", "loaded_models", "uncond_loaded")
+"""A guider's main MODEL, and its lists of what a run has loaded, which may be left from an earlier run."""
+
 
 class Held(NamedTuple):
     """Where a guider or a patcher holds a MODEL: `holder[key]`."""
@@ -37,8 +40,9 @@ def main_model(guider: Any) -> Held:
 def others(guider: Any) -> Iterator[Held]:
     """Each further MODEL in the guider's attributes, or in their lists, and each that its main one loads with it."""
     additional = (models for key, models in guider.model_patcher.additional_models.items() if key != "multigpu")
-    lists = [*(value for value in vars(guider).values() if type(value) is list), *additional]
-    places = [Held(vars(guider), name) for name in vars(guider) if name not in ("model_patcher", "loaded_models")]
+    own = {name: value for name, value in vars(guider).items() if name not in _NOT_OTHERS}
+    lists = [*(value for value in own.values() if type(value) is list), *additional]
+    places = [Held(vars(guider), name) for name in own]
     places += [Held(models, index) for models in lists for index in range(len(models))]
     return (place for place in places if isinstance(place.get(), ModelPatcher))
 

@@ -39,6 +39,7 @@ from lorasafe.settings import CompileSettings
 OPTION = "lorasafe_run"
 """The key of the run in `transformer_options`."""
 TRAINING = "ComfyUI is training"
+NOT_LOADED = "the guider did not use this MODEL, as it does not use a negative one at cfg 1"
 
 
 @contextmanager
@@ -236,6 +237,9 @@ class Run:
     def account_for_loras(self, patcher: Any) -> None:
         """After the last step: reports the slots and layers whose LoRAs did not act, or raises if none may have."""
         report, schedule, models = self._report, self._schedule, self._models.values()
+        if not self._is_main and not models:  # As a negative model at cfg 1.
+            vars(report).update(vars(Report(notes=[NOT_LOADED])))
+            return
         went_around = self._phase is Phase.PREPARING and not any(model.layers_were_used() for model in models)
         if self._is_main and self._taken.has_patches and (self._ran_while_loading or went_around):
             raise RuntimeError(
