@@ -175,9 +175,10 @@ def test_separate_projections_reach_a_fused_layer_with_no_table(layers, pieces):
 
 def test_hunyuanvideo_takes_diffusers_names_unless_the_file_may_be_fluxs():
     model = hollow(
-        "HunyuanVideo", image_model="hunyuan_video", in_channels=16, out_channels=16, patch_size=[1, 2, 2], vec_in_dim=8,
-        context_in_dim=8, hidden_size=3072, mlp_ratio=4.0, num_heads=24, depth=20, depth_single_blocks=1, theta=256,
-        axes_dim=[16, 56, 56], qkv_bias=True, guidance_embed=True, byt5=False, meanflow=False, meanflow_sum=False,
+        "HunyuanVideo", image_model="hunyuan_video", in_channels=16, out_channels=16, patch_size=[1, 2, 2],
+        vec_in_dim=8, context_in_dim=8, hidden_size=3072, mlp_ratio=4.0, num_heads=24, depth=20, depth_single_blocks=1,
+        theta=256, axes_dim=[16, 56, 56], qkv_bias=True, guidance_embed=True, byt5=False, meanflow=False,
+        meanflow_sum=False,
         use_cond_type_embedding=False, vision_in_dim=None,
     )  # fmt: skip
     case = Case()

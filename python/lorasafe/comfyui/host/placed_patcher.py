@@ -65,7 +65,8 @@ def _is_placed(model: Any) -> bool:
 
 
 def _held(module: nn.Module, device: torch.device, recurse: bool = False) -> int:
-    tensors = {tensor for part in (module.modules() if recurse else [module]) for _, tensor in stored_parameters(part)}
+    modules = module.modules() if recurse else [module]
+    tensors = {tensor for part in modules for tensor in stored_parameters(part).values() if tensor is not None}
     return sum(stored_bytes(tensor) for tensor in tensors if tensor.device == device)
 
 

@@ -32,6 +32,10 @@ def notice_calls(undo: ExitStack, module: Any, called: set[str], name: str) -> N
 
 
 def wrap_first(model_options: dict[str, Any], kind: str, key: str, wrapper: Any) -> None:
-    """Adds one of ComfyUI's wrappers to a run's options, outside all those that other nodes have added."""
+    """Adds one of ComfyUI's wrappers to a run's options, outside all those that other nodes have added.
+
+    `key` must be the same in every run, since torch.compile guards on the options' keys.
+    """
     wrappers = model_options["transformer_options"].setdefault("wrappers", {})
-    wrappers[kind] = {key: [wrapper], **wrappers.get(kind, {})}
+    others = dict(wrappers.get(kind, {}))
+    wrappers[kind] = {key: [wrapper, *others.pop(key, ())], **others}

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from types import MethodType
 from typing import Any, NamedTuple, NoReturn
@@ -67,9 +67,7 @@ class Exposure:
         self._shown, self._asides = False, 0
         self.streams = False
         """Whether dynamic VRAM loads the layer. It would cache a stand-in, so a weight function is used instead."""
-        self._parameters = self._own["_parameters"]
-        self._own["_parameters"] = self._shown_parameters = _Parameters(self._parameters)
-        self._shown_parameters.refuse_write = self.refuse_write
+        self._own["_parameters"] = self._parameters = _Parameters(self._own["_parameters"], self.refuse_write)
         self._undo = ExitStack()
         cover(self._undo, leaf, "_apply", MethodType(_moving(self), leaf))
         cover(self._undo, leaf, "state_dict", MethodType(_listing(self), leaf))
@@ -99,13 +97,12 @@ class Exposure:
         """Leaves the layer as it was. A stand-in that other code has kept goes on with the weight as it is now."""
         self.hide()
         self._undo.close()
-        self._parameters.update(self._shown_parameters.items())
-        self._own["_parameters"] = self._parameters
+        self._own["_parameters"] = stored = self._parameters.stored
         self._leaf = copy.copy(self._leaf)
-        self._leaf._parameters, self._copies = dict(self._parameters), Copies()
+        self._leaf._parameters, self._copies = dict(stored), Copies()
         # These refer back to this, which would keep the layer alive until the collector runs.
         self._weight = self._packed = None
-        del self._shown_parameters.refuse_write
+        del self._parameters.refuse_write
         self._on_read = lambda *_: None
 
     def __enter__(self) -> None:
@@ -122,13 +119,13 @@ class Exposure:
         if self._packed is not None and self._packed is not self.stored():
             self._packed, self._weight = self.stored(), self._with_gguf_patch()
         if self._weight is not None:
-            self._own["weight"] = self._shown_parameters.weight = self._weight
+            self._own["weight"] = self._parameters.weight = self._weight
         if self.streams:
             self._own["weight_function"] = [*self._leaf.weight_function, self._patch_streamed]
 
     def _take_off(self) -> None:
         self._own.pop("weight", None)
-        self._shown_parameters.weight = None
+        self._parameters.weight = None
         if self.streams:
             self._own["weight_function"] = [it for it in self._leaf.weight_function if it != self._patch_streamed]
 
@@ -165,7 +162,7 @@ class Exposure:
 
     def state_dict(self, leaf: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """The layer's own, with a stand-in for the weight or for each part of it, so that listing merges nothing."""
-        weight, name = self._shown_parameters.weight, f"{kwargs.get('prefix', '')}weight"
+        weight, name = self._parameters.weight, f"{kwargs.get('prefix', '')}weight"
         with self:
             state: dict[str, Any] = type(leaf).state_dict(leaf, *args, **kwargs)
         if weight is None or leaf is not self._leaf or name not in state or state[name].is_meta:
@@ -198,26 +195,39 @@ class Exposure:
 class _Parameters(dict[str, Any]):
     """A layer's `_parameters`. While `weight` is set, `parameters()` and the like find that, and not what is stored."""
 
-    weight: Tensor | None = None
-    refuse_write: Callable[[], NoReturn]
+    def __init__(self, stored: dict[str, Any], refuse_write: Callable[[], NoReturn]) -> None:
+        super().__init__(dict.fromkeys(stored))
+        self.stored, self.refuse_write = stored, refuse_write
+        self.weight: Tensor | None = None
 
     def __getitem__(self, name: str) -> Any:
-        return self.weight if name == "weight" and self.weight is not None else super().__getitem__(name)
+        return self.weight if name == "weight" and self.weight is not None else self.stored[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name != "weight" or self.weight is None:
-            super().__setitem__(name, value)
+            super().__setitem__(name, None)
+            self.stored[name] = value
         elif value is not self.weight:
             self.refuse_write()
+
+    def __delitem__(self, name: str) -> None:
+        super().__delitem__(name)
+        del self.stored[name]
+
+    def __iter__(self) -> Iterator[str]:  # With this, `dict(parameters)` asks `__getitem__` too.
+        return iter(self.stored)
+
+    def copy(self) -> dict[str, Any]:
+        return dict(self)
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self else default  # noqa: SIM401
 
     def items(self) -> Any:
-        return {name: self[name] for name in self}.items()
+        return dict(self).items()
 
     def values(self) -> Any:
-        return [self[name] for name in self]
+        return dict(self).values()
 
     def __reduce_ex__(self, _: Any) -> Any:  # A copy of the layer is an ordinary one.
         return dict, (list(self.items()),)

@@ -148,11 +148,11 @@ class Run:
         count_pauses(self._undo)
         if self._taken.has_patches:
             honour_force_forward(self._undo)
-        add_wrapper_with_key(WrappersMP.APPLY_MODEL, self._key, self._call, model_options, is_model_options=True)
+        add_wrapper_with_key(WrappersMP.APPLY_MODEL, OPTION, self._call, model_options, is_model_options=True)
         if self._schedule.has_ranges:
             # First, since other wrappers, and ControlNets, may call the model's layers before the model is called.
-            wrap_first(model_options, WrappersMP.PREDICT_NOISE, self._key, functools.partial(self._step, 1))
-            wrap_first(model_options, WrappersMP.CALC_COND_BATCH, self._key, functools.partial(self._step, 3))
+            wrap_first(model_options, WrappersMP.PREDICT_NOISE, OPTION, functools.partial(self._step, 1))
+            wrap_first(model_options, WrappersMP.CALC_COND_BATCH, OPTION, functools.partial(self._step, 3))
 
     def memory(self, dtype: Any) -> dict[str, dict[str, int]]:
         """What each layer's stack adds to its `Tensor` in `rust/core/src/placement/model.rs`."""

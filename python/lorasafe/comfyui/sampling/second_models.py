@@ -41,7 +41,7 @@ def sample(run: Callable[..., Any], guider: Any, main: Any, inner: Callable[...,
 
 def give_own_options(model_options: dict[str, Any], patcher: Any, report: Report) -> None:
     """Puts its report and our wrappers in the options of a second model. ComfyUI calls it with the main one's."""
-    key, kind = f"{KEY}_{id(patcher)}", WrappersMP.APPLY_MODEL
+    key, kind = f"{KEY}_second_model", WrappersMP.APPLY_MODEL
     own = {name: wrappers for name, wrappers in patcher.wrappers.get(kind, {}).items() if str(name).startswith(KEY)}
 
     def with_own_options(executor: Any, *args: Any, **kwargs: Any) -> Any:

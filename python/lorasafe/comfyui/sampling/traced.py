@@ -17,7 +17,7 @@ from lorasafe.comfyui.host.swaps import restore
 from lorasafe.comfyui.sampling.layers import Layers
 from lorasafe.engine.branch import Packing, add_branch
 from lorasafe.engine.regions import Branch
-from lorasafe.engine.tensors import stored_weight
+from lorasafe.engine.tensors import stored_parameters
 from lorasafe.engine.torch_compile.compiler import as_function
 
 
@@ -59,7 +59,7 @@ class TracedBranches:
         own = vars(self._bare[leaf.path])
         own.clear()
         own.update(vars(module))
-        own["_parameters"] = {**module._parameters, "weight": stored_weight(module)}
+        own["_parameters"] = stored_parameters(module)
         # A placement hides the last of these from every layer too.
         for name in ("weight", "forward", "_apply", "state_dict", DYNAMIC_ALLOCATION):
             own.pop(name, None)

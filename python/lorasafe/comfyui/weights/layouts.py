@@ -25,7 +25,7 @@ from lorasafe.engine import formats
 from lorasafe.engine.formats import OF_DTYPE, WeightFormat
 from lorasafe.engine.regions import Leaf
 from lorasafe.engine.rotation import int8_fault
-from lorasafe.engine.tensors import PLAIN_TENSORS, stored_weight
+from lorasafe.engine.tensors import PLAIN_TENSORS, stored_parameters, stored_weight
 from lorasafe.fallbacks import Fallback, Reason
 
 _KNOWN_TENSORS = {"weight", "bias", "input_scale", "pre_quant_scale", "scale_weight", "scale_input"}
@@ -62,7 +62,7 @@ class Layout:
 
     def in_place(self, leaf: Any, x: Tensor) -> Leaf | None:
         """What `borrow` would lend, if that needs no cast. It never has a run's LoRAs in it."""
-        weight, bias = stored_weight(leaf), dict.get(leaf._parameters, "bias")
+        weight, bias = stored_weight(leaf), stored_parameters(leaf).get("bias")
         return self._lent(leaf, weight, bias, x) if casting.is_ready(leaf, weight, bias, x) else None
 
     def _lent(self, leaf: Any, weight: Tensor, bias: Tensor | None, x: Tensor) -> Leaf:

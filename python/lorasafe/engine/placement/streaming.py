@@ -38,13 +38,9 @@ def parts(tensor: Tensor) -> dict[str, Tensor]:
 def _parameters(modules: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, str, Tensor]]:
     """The parameters that can be rebuilt in a buffer. Layers fetch any other kind themselves."""
     for module in modules:
-        for name, parameter in stored_parameters(module):
-            if all(type(part) in PLAIN_TENSORS for part in parts(parameter).values()):
+        for name, parameter in stored_parameters(module).items():
+            if parameter is not None and all(type(part) in PLAIN_TENSORS for part in parts(parameter).values()):
                 yield module, name, parameter
-
-
-def _store(module: nn.Module, name: str, value: Any) -> None:
-    dict.__setitem__(module._parameters, name, value)  # As `stored_parameters` reads it.
 
 
 def _rebuilt(parameter: Any, copies: dict[str, Tensor]) -> Any:
@@ -93,13 +89,13 @@ class Streamer:
                     self._copy(part.reshape(-1).view(torch.uint8), free[: part.nbytes])
                     copies[attribute] = free[: part.nbytes].view(part.dtype).view(part.shape)
                     free = free[_aligned(part) :]
-                _store(module, name, _rebuilt(parameter, copies))
+                stored_parameters(module)[name] = _rebuilt(parameter, copies)
             self.compute.wait_stream(self.copies)
             yield
         finally:
             buffer.released.record(self.compute)
             for module, name, parameter in originals:
-                _store(module, name, parameter)
+                stored_parameters(module)[name] = parameter
 
     def _copy(self, source: Tensor, target: Tensor) -> None:
         with self.api.stream(self.copies):
