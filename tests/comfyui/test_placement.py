@@ -22,6 +22,7 @@ from lorasafe.lab.comfyui import seeded, zoo
 from lorasafe.lab.seeded import Checkpoint, Spec, checkpoint, lora, noise, relative_error
 from placing import MIB, PANELS, TOKENS, accounted, least_budget, narrow_encoders, node, place, pretending, unload
 from pretend import RAM, gpu
+from stacking import stacked
 from subjects import RADIANCE, SUBJECTS, flux
 
 SPEC = Spec("flux1", hidden=128, double=3, single=6)
@@ -87,6 +88,15 @@ def test_the_least_budget_runs_in_chunks(family):
         assert_matches(machine, seeded.sample(place(patcher), **options), expected)
     assert machine.plans[-1].chunk_tokens < 400
     assert report.last_report().fused
+
+
+def test_the_plan_has_room_to_merge_a_slot_whose_range_starts_later(model):
+    file = lora(SPEC, 1, 2)
+    ranged = node("TorchCompileModel", stacked(model, (file, {"start": 0.2})), lora_mode="merge")[0]
+    expected = seeded.sample(ranged, steps=2)
+    with pretending(least_budget(lambda: seeded.sample(place(ranged), steps=2)), workspace=PANELS) as machine:
+        assert_matches(machine, seeded.sample(place(ranged), steps=2), expected)
+    assert machine.plans[-1].streamed_bytes and report.last_report().merged and not report.last_report().idle
 
 
 def test_weights_that_fit_the_first_device_leave_it_when_the_image_grows(model):

@@ -112,7 +112,8 @@ def test_a_model_that_is_loaded_with_the_main_one_is_still_ours_after_a_cancelle
     (main, second), _ = pair()
     second, prompt = stacked(second, FILE, unique_id="second"), zoo.conditioning(WAN)
     main.set_additional_models("second", [second])
-    guider = nodes_custom_sampler.BasicGuider.execute(main, prompt)[0]
+    guider = comfy.samplers.CFGGuider(main)
+    guider.set_conds(prompt, prompt)
     x, euler = noise("start", 0, 1, *WAN.latents[0]), comfy.samplers.sampler_object("euler")
 
     def run(callback):

@@ -115,7 +115,10 @@ def _prepare_sampling(executor: Any, patcher: Any, shape: Any, conds: Any, *args
     budgets = patcher.budgets.resolve(available)
     stacks = run.memory(compute) if run else {}
     (family, footprint), network = _family(patcher), patcher.get_model_object(ROOT)
-    model = planner_model(family, family.blocks(network), list(describe(patcher, ROOT, compute, stacks)))
+    tensors, later = list(describe(patcher, ROOT, compute, stacks)), run.merged_in_ranges() if run else ()
+    for tensor in tensors:
+        tensor["patched"] |= f"{ROOT}.{tensor['name']}" in later
+    model = planner_model(family, family.blocks(network), tensors)
     model["output_width"] = footprint.output_width(network, workload["image_tokens"])
     workload["held_streams"] = footprint.held_streams({tensor["name"]: tensor["shape"] for tensor in model["tensors"]})
     if footprint.inpainting_streams and _inpaints(sampling.noise_mask, (sampling.latent_shapes or [shape])[0]):

@@ -168,6 +168,10 @@ class Run:
 
         return {path: added(stack) for path, stack in self._taken.stacks.items()}
 
+    def merged_in_ranges(self) -> set[str]:
+        """The keys that ComfyUI merges a ranged slot into. The loaded patcher has those patches only in the range."""
+        return {key for merges in self._taken.ranged_merges.values() for key in merges}
+
     def place(self, devices: Mapping[str, torch.device], chunk_tokens: int | None) -> None:
         """Takes a placement's device for each layer that has a stack. Chunks need fusion, with or without its node."""
         self._devices, self._chunk_tokens = devices, chunk_tokens
