@@ -27,7 +27,7 @@ class RootIsNoPackage:
 
 def pytest_configure(config):
     os.environ["LORASAFE_TUNE"] = (
-        "0"  # A test must know its route. The servers and commands that tests start inherit it.
+        "0"  # A test must know its candidate. The servers and commands that tests start inherit it.
     )
     config.pluginmanager.register(RootIsNoPackage())
 

@@ -76,7 +76,7 @@ class Report:
     unmeasured: str | None = None
     """Why the Rust engine has no `speed`."""
     tuning_seconds: float = 0.0
-    """What this run spent on trying out ways to run blocks. It is 0 once the choices are stored."""
+    """What this run spent on the autotuner's trials of blocks. It is 0 once the choices are stored."""
     cautions: set[str] = field(default_factory=set)
     """The notes that are warnings."""
     explanations: dict[str, str] = field(default_factory=dict)

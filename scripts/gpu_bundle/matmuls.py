@@ -22,7 +22,7 @@ from torch import Tensor
 
 SHAPES = [(4608, 3072, 21504), (4608, 15360, 3072), (4096, 3072, 9216), (4096, 3072, 3072), (512, 12288, 3072)]
 """Tokens, inputs and outputs at 1024²: a single block's two leaves, the image's qkv and proj, and the text's MLP."""
-ROUTES = ["128x256", "128x128", "cublaslt"]
+CANDIDATES = ["128x256", "128x128", "cublaslt"]
 RANKS = [0, 32]
 ROUNDS, RUNS = 5, 4
 Work = Callable[[], object]
@@ -69,14 +69,16 @@ def time_leaf(gpu: cuda.CudaExecutor, x: Tensor, leaf: Leaf, clock: Clock) -> di
     """Each contestant's median, least and greatest time, taken in turns, or why it did not run."""
     out = x.new_empty((*x.shape[:2], len(leaf.weight)))
 
-    def on_route(route: str) -> float:
-        gpu.pick_routes(route)
+    def on_candidate(candidate: str) -> float:
+        gpu.pick_matmuls(candidate)
         time = clock(lambda: gpu.run(x, leaf, out))
-        if [ran for ran, _, _ in gpu.take_routed().ran] != [route]:
-            raise RuntimeError("this GPU does not have the route")
+        if [ran for ran, _, _ in gpu.take_chosen().ran] != [candidate]:
+            raise RuntimeError("this GPU does not have the candidate")
         return time
 
-    timers: dict[str, Callable[[], float]] = {route: functools.partial(on_route, route) for route in ROUTES}
+    timers: dict[str, Callable[[], float]] = {
+        candidate: functools.partial(on_candidate, candidate) for candidate in CANDIDATES
+    }
     if leaf.matmul == "int8":
         timers["comfy-kitchen"] = lambda: clock(kitchen_work(x, leaf))
     times: dict[str, list[float]] = {name: [] for name in timers}

@@ -12,6 +12,7 @@ from helpers import EFFECT, TOLERANCE, compiled, leaf_count
 from lorasafe import _native
 from lorasafe.comfyui.nodes import NODE_CLASS_MAPPINGS
 from lorasafe.comfyui.sampling import attention
+from lorasafe.engine import tuning
 from lorasafe.engine.attention import choice, kernels
 from lorasafe.lab.comfyui.seeded import conditioning, model, sample
 from lorasafe.lab.seeded import Spec, noise, relative_error
@@ -19,6 +20,7 @@ from lorasafe.report import OPTION, Report, last_report
 
 SPEC = Spec("flux1")
 NODE = NODE_CLASS_MAPPINGS["AttentionSwap_LoRASafe"]
+TIMED_RUNS = 3
 CALLS = 2 * (SPEC.double + SPEC.single)
 
 
@@ -37,9 +39,23 @@ def base():
     return model(SPEC)
 
 
+def restart():
+    """Forgets all that a new process would not know."""
+    choice._decisions.clear()
+    tuning.autotuner.cache_clear()
+
+
 @pytest.fixture(autouse=True)
 def _forget_trials():
-    choice.chooser.cache_clear()
+    restart()
+    yield
+    restart()
+
+
+@pytest.fixture
+def timed(monkeypatch, tmp_path):
+    monkeypatch.setenv("LORASAFE_TUNE", "1")
+    monkeypatch.setenv("LORASAFE_CACHE_DIR", str(tmp_path))
 
 
 @pytest.fixture
@@ -115,9 +131,9 @@ def refuse(output):
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
-        (refuse, "torch_flash failed (no kernel image)"),
-        (lambda output: output.index_fill(2, torch.tensor(output.shape[2] - 1), 0), "torch_flash was wrong by"),
-        (lambda output: output * torch.nan, "torch_flash was wrong by NaN"),
+        (refuse, "torch_flash failed its check: it was refused (no kernel image)"),
+        (lambda output: output.index_fill(2, torch.tensor(output.shape[2] - 1), 0), "its result was off by"),
+        (lambda output: output * torch.nan, "its result was not a number"),
     ],
     ids=["raises", "drops the last token", "not a number"],
 )
@@ -140,15 +156,15 @@ def test_running_out_of_memory_is_not_held_against_a_back_end(base, replace_kern
     assert last_report().notes == ["attention: torch_flash"]
 
 
-def test_auto_passes_over_a_back_end_that_has_no_memory_if_another_runs(monkeypatch, replace_kernel):
+def test_auto_passes_over_a_back_end_that_has_no_memory_if_another_runs(monkeypatch, replace_kernel, timed):
     def exhausted(output):
         raise torch.OutOfMemoryError("full")
 
     names = {"torch_flash": exhausted, "torch_cudnn": exhausted, "comfy_kitchen_int8": lambda output: output}
     for name, change in names.items():
         replace_kernel(name, change)
-    monkeypatch.setattr(choice, "_hardware", lambda device: ("nvidia", 0, 89))
-    monkeypatch.setattr(choice, "chooser", lambda chooser=_native.AttentionChooser(list(names)): chooser)  # noqa: B008
+    monkeypatch.setattr(choice, "_hardware", lambda device: ("a GPU", {"nvidia": 89}))
+    monkeypatch.setattr(kernels, "available", lambda: list(names))
     call = choice.Attention(*(noise(name, 0, 1, 3, 50, 128).bfloat16() for name in "qkv"), None, 0.1)
     with pytest.raises(torch.OutOfMemoryError):
         choice.choose("auto", call)
@@ -156,7 +172,7 @@ def test_auto_passes_over_a_back_end_that_has_no_memory_if_another_runs(monkeypa
     assert choice.choose("auto", call)[0] == "torch_flash"
 
 
-def test_auto_keeps_the_fastest_exact_back_end_that_is_right(monkeypatch, replace_kernel):
+def test_auto_keeps_the_fastest_exact_back_end_that_is_right(monkeypatch, replace_kernel, timed):
     clock = [0.0]
 
     def taking(seconds, factor=1):
@@ -169,14 +185,14 @@ def test_auto_keeps_the_fastest_exact_back_end_that_is_right(monkeypatch, replac
     speeds = {"torch_flash": taking(4), "torch_cudnn": taking(3), "torch_efficient": taking(2, 2), "sage": taking(1)}
     calls = {name: replace_kernel(name, change) for name, change in speeds.items()}
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
-    monkeypatch.setattr(choice, "_hardware", lambda device: ("nvidia", 0, 90))
-    monkeypatch.setattr(choice, "chooser", lambda chooser=_native.AttentionChooser(list(speeds)): chooser)  # noqa: B008
+    monkeypatch.setattr(choice, "_hardware", lambda device: ("a GPU", {"nvidia": 90}))
+    monkeypatch.setattr(kernels, "available", lambda: list(speeds))
     call = choice.Attention(*(noise(name, 0, 1, 3, 50, 128).bfloat16() for name in "qkv"), None, 0.1)
     assert choice.choose("auto", call) == choice.choose("auto", call) == ("torch_cudnn", "")
-    assert [len(each) for each in calls.values()] == [1 + choice.TIMED_RUNS] * 3 + [0]
+    assert [len(each) for each in calls.values()] == [1 + TIMED_RUNS] * 2 + [1, 0]
 
 
-def test_auto_says_when_the_lossy_kernel_is_faster_and_runs_it_only_by_name(monkeypatch, replace_kernel):
+def test_auto_says_when_the_lossy_kernel_is_faster_and_runs_it_only_by_name(monkeypatch, replace_kernel, timed):
     clock, names = [0.0], {"torch_cudnn": 4, "comfy_kitchen_int8": 3}
 
     def taking(seconds):
@@ -184,11 +200,11 @@ def test_auto_says_when_the_lossy_kernel_is_faster_and_runs_it_only_by_name(monk
 
     calls = {name: replace_kernel(name, taking(seconds)) for name, seconds in names.items()}
     monkeypatch.setattr(time, "perf_counter", lambda: clock[-1])
-    monkeypatch.setattr(choice, "_hardware", lambda device: ("nvidia", 0, 89))
-    monkeypatch.setattr(choice, "chooser", lambda chooser=_native.AttentionChooser(list(names)): chooser)  # noqa: B008
+    monkeypatch.setattr(choice, "_hardware", lambda device: ("a GPU", {"nvidia": 89}))
+    monkeypatch.setattr(kernels, "available", lambda: list(names))
     report, q = Report(), noise("q", 0, 1, 9, 96).bfloat16()
     attention._swapped("auto", {OPTION: report}, q, q, q, 3)
-    assert [len(each) for each in calls.values()] == [2 + choice.TIMED_RUNS, 1 + choice.TIMED_RUNS]
+    assert [len(each) for each in calls.values()] == [2 + TIMED_RUNS, 1 + TIMED_RUNS]
     attention._swapped("comfy_kitchen_int8", {OPTION: report}, q, q, q, 3)
     assert report.notes == [
         "attention: torch_cudnn; comfy_kitchen_int8 took 0.75 of its time, "
@@ -197,13 +213,49 @@ def test_auto_says_when_the_lossy_kernel_is_faster_and_runs_it_only_by_name(monk
     ]
 
 
+def test_auto_gives_the_same_bits_after_a_restart_though_the_times_have_changed(
+    monkeypatch, replace_kernel, timed, tmp_path
+):
+    clock, seconds = [0.0], {"torch_flash": 3, "torch_cudnn": 2}
+
+    def kernel(name, rounding):
+        def change(output):
+            clock[0] += seconds[name]
+            return output * (1 + rounding)
+
+        return replace_kernel(name, change)
+
+    def run():
+        restart()
+        return sample(swapped(half, "auto"), steps=1), last_report().notes
+
+    half = model(SPEC, "f16", torch.float16)
+    flash, _ = kernel("torch_flash", 0), kernel("torch_cudnn", 1e-3)
+    monkeypatch.setattr(choice, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(choice, "_hardware", lambda device: ("a GPU", {"nvidia": 89}))
+    first, notes = run()
+    assert notes == ["attention: torch_cudnn"]
+    seconds["torch_flash"] = 1
+    flash.clear()
+    assert torch.equal(run()[0], first) and not flash
+    assert _native.clear_choices(str(tmp_path / "choices")) == 1
+    other, notes = run()
+    assert notes == ["attention: torch_flash"] and not torch.equal(other, first)
+
+
+def test_inputs_that_are_not_finite_are_held_against_no_back_end():
+    q = noise("q", 0, 1, 3, 9, 32)
+    assert "not finite" in choice.choose("auto", choice.Attention(q * torch.inf, q, q, None, 0.1))[1]
+    assert choice.choose("auto", choice.Attention(q, q, q, None, 0.1)) == ("torch_flash", "")
+
+
 def test_cancel_stops_the_trials(monkeypatch, replace_kernel):
     def cancel(output):
         management.interrupt_current_processing()
         return output
 
     calls = {name: replace_kernel(name, cancel) for name in ("torch_flash", "torch_cudnn")}
-    monkeypatch.setattr(choice, "_hardware", lambda device: ("nvidia", 0, 89))
+    monkeypatch.setattr(choice, "_hardware", lambda device: ("a GPU", {"nvidia": 89}))
     q = noise("q", 0, 1, 9, 96).bfloat16()
     with pytest.raises(management.InterruptProcessingException):
         attention._swapped("auto", {}, q, q, q, 3)
@@ -229,7 +281,7 @@ def test_heads_of_q_may_share_one_of_k_and_v(shared_heads):
 @pytest.mark.parametrize("boolean", [False, True])
 def test_the_layouts_of_other_model_families(monkeypatch, replace_kernel, mask_shape, boolean):
     replace_kernel("torch_efficient")
-    monkeypatch.setattr(choice, "_hardware", lambda device: ("nvidia", 0, 90))
+    monkeypatch.setattr(choice, "_hardware", lambda device: ("a GPU", {"nvidia": 90}))
     q, k, v = noise("q", 0, 2, 9, 96), noise("k", 0, 2, 11, 96), noise("v", 0, 2, 11, 96)
     mask = mask_shape and noise("mask", 0, *mask_shape)
     mask = mask > -0.5 if boolean and mask_shape else mask
@@ -251,7 +303,7 @@ def test_a_trial_on_one_mask_does_not_expose_a_back_end_to_another(monkeypatch):
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scale)
 
     monkeypatch.setitem(kernels.KERNELS, "torch_efficient", kernels.Kernel(strict, ""))
-    monkeypatch.setattr(choice, "_hardware", lambda device: ("nvidia", 0, 90))
+    monkeypatch.setattr(choice, "_hardware", lambda device: ("a GPU", {"nvidia": 90}))
     q, mask = noise("q", 0, 1, 9, 96).half(), noise("mask", 0, 9, 9).half()
     for each in (mask, mask.T):
         got = attention._swapped("torch_efficient", {}, q, q, q, 3, each)
@@ -292,9 +344,9 @@ def test_a_packages_own_signature_is_followed_with_no_needless_copy(monkeypatch,
     vars(module).update(flash_attn_func=flash_attn_func, sageattn=sageattn)
     if package == "sageattention 2.1":
         module.sageattn_qk_int8_pv_fp8_cuda_sm90 = sageattn
-    monkeypatch.setattr(choice, "chooser", lambda chooser=_native.AttentionChooser([]): chooser)  # noqa: B008
+    monkeypatch.setattr(kernels, "available", lambda: [])
     monkeypatch.setitem(sys.modules, package.split()[0], module)
-    monkeypatch.setattr(choice, "_hardware", lambda device: ("nvidia", 0, 90))
+    monkeypatch.setattr(choice, "_hardware", lambda device: ("a GPU", {"nvidia": 90}))
     got = attention._swapped(package if package == "flash_attn" else "sage", {}, q, k, v, 3, scale=0.3)
     torch.testing.assert_close(got, joined(*(each.unflatten(-1, (3, 32)) for each in (q, kept, v)), 0.3).flatten(2))
     assert torch.equal(k, kept) and got.data_ptr() == seen[-1][1].data_ptr()

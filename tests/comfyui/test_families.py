@@ -414,7 +414,7 @@ def test_a_files_header_gives_the_blocks_of_the_loaded_model(variant):
 
 @each_variant
 @torch.inference_mode()
-def test_the_example_fits_each_loaded_block_since_the_tuner_runs_it_there(variant):
+def test_the_example_fits_each_loaded_block_since_the_autotuner_runs_it_there(variant):
     base = variant.model()
     for path, kind, sizes in blocks_of(base):
         draw = Draw(sys.modules[kind.host_module], torch.device("cpu"), torch.float32, batch=1)

@@ -96,12 +96,14 @@ def test_a_residual_with_a_scale_for_each_token_is_left_to_comfyui(folds_norms, 
 
 @pytest.fixture
 def costs(monkeypatch, tmp_path):
-    """Each way takes the seconds given here. `runs` lists the trials."""
+    """Each candidate takes the seconds given here. `runs` lists the trials."""
     costs, run = {"fused": 0.01, "host_block": 0.01, "runs": []}, layer_trials.LayerTrials._run
     monkeypatch.setenv("LORASAFE_TUNE", "1")
     monkeypatch.setenv("LORASAFE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(
-        layer_trials.LayerTrials, "_run", lambda self, way: costs["runs"].append(way) or (run(self, way)[0], costs[way])
+        layer_trials.LayerTrials,
+        "_run",
+        lambda self, candidate: costs["runs"].append(candidate) or (run(self, candidate)[0], costs[candidate]),
     )
     return costs
 
@@ -118,7 +120,7 @@ def test_the_faster_matmul_runs_a_lone_layer_and_the_choice_is_kept(costs, slowe
     costs["runs"].clear()
     launches.clear()
     assert torch.equal(zoo.sample(WAN, ours, steps=1), first) and not costs["runs"]
-    assert len(launches) == (1 if slower == "fused" else 3)  # The modulation has one token, and no contest.
+    assert len(launches) == (1 if slower == "fused" else 3)  # The modulation has one token, and no trial.
     assert any("faster on this device" in note for note in last_report().notes) == (slower == "fused")
 
 
@@ -130,6 +132,6 @@ def test_a_lone_layer_that_we_get_wrong_goes_to_comfyui(costs, monkeypatch):
     assert any("ours failed its check" in note for note in last_report().notes)
 
 
-def test_the_layers_of_fused_blocks_hold_no_contest_of_their_own(costs):
+def test_the_layers_of_fused_blocks_run_no_trials_of_their_own(costs):
     zoo.sample(WAN, compiled(stacked(zoo.model(WAN), zoo.lora(WAN))), steps=1)
     assert last_report().branches == set(zoo.linears(WAN)) and not costs["runs"]

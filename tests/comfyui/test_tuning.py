@@ -1,4 +1,4 @@
-"""The device's choice of a way for each kind of block, and the speed that the report gives."""
+"""The device's choice of a candidate for each kind of block, and the speed that the report gives."""
 
 import itertools
 import os
@@ -15,8 +15,8 @@ from cuda_emulator import emulated
 from helpers import EFFECT, TOLERANCE, compiled, leaf_count, with_seeded_lora
 from lorasafe.cli import main
 from lorasafe.comfyui import families
-from lorasafe.comfyui.fused import trials, tuner
-from lorasafe.engine import devices
+from lorasafe.comfyui.fused import trials
+from lorasafe.engine import devices, tuning
 from lorasafe.engine.executor import Executor
 from lorasafe.lab.comfyui import published, zoo
 from lorasafe.lab.comfyui.seeded import HOST_HAS_INT8, load, model, sample, with_lora
@@ -28,24 +28,26 @@ from variants import VARIANTS
 SPEC = Spec("flux1", hidden=128, single=2)
 BLOCKS = 3
 GRAPHS = {"disable_cudagraphs": False}
-WAYS = ("fused", "host_leaves", "host_block")
+CANDIDATES = ("fused", "host_leaves", "host_block")
 
 
 class Clock:
-    """Each way takes the milliseconds in `costs`, or else 10, and those in `per_token`. `runs` lists the trials."""
+    """A candidate takes the milliseconds in `costs`, or 10, and those in `per_token`. `runs` lists the trials."""
 
     def __init__(self):
-        self.costs, self.per_token, self.runs, self.before = {}, {}, [], lambda way: None
+        self.costs, self.per_token, self.runs, self.before = {}, {}, [], lambda candidate: None
 
 
 @pytest.fixture(autouse=True)
 def clock(monkeypatch, tmp_path):
     clock, run = Clock(), trials.BlockTrials._run
 
-    def costed(self, way):
-        clock.runs.append(way)
-        clock.before(way)
-        return run(self, way)[0], (clock.costs.get(way, 10) + clock.per_token.get(way, 0) * self._tokens) / 1e3
+    def costed(self, candidate):
+        clock.runs.append(candidate)
+        clock.before(candidate)
+        return run(self, candidate)[0], (
+            clock.costs.get(candidate, 10) + clock.per_token.get(candidate, 0) * self.tokens
+        ) / 1e3
 
     monkeypatch.setenv("LORASAFE_TUNE", "1")
     monkeypatch.setenv("LORASAFE_CACHE_DIR", str(tmp_path))
@@ -65,28 +67,28 @@ def patched(base=None):
     return with_seeded_lora(base or model(SPEC), SPEC)
 
 
-def way_taken():
+def candidate_taken():
     report = last_report()
     counts = len(report.fused), *(sum(map(len, group.values())) for group in (report.host_leaves, report.host_blocks))
     leaves = leaf_count(SPEC)
     return {(leaves, 0, 0): "fused", (0, leaves, 0): "host_leaves", (0, 0, BLOCKS): "host_block"}[counts]
 
 
-@pytest.mark.parametrize("cheapest", WAYS)
-def test_the_cheapest_way_runs_with_an_exact_lora_and_its_speed_is_reported(clock, regions, cheapest):
+@pytest.mark.parametrize("cheapest", CANDIDATES)
+def test_the_cheapest_candidate_runs_with_an_exact_lora_and_its_speed_is_reported(clock, regions, cheapest):
     stored = checkpoint(SPEC, "fp8")
     patcher, expected = patched(load(stored, torch.float32)), sample(patched(load(stored.widened())))
     assert relative_error(sample(load(stored.widened())), expected) > EFFECT
     clock.costs, state = {cheapest: 5, "without_loras": 8}, torch.get_rng_state()
     first = sample(compiled(patcher))
     assert relative_error(first, expected) < TOLERANCE and torch.equal(state, torch.get_rng_state())
-    assert way_taken() == cheapest and last_report().tuning_seconds > 0
+    assert candidate_taken() == cheapest and last_report().tuning_seconds > 0
     assert not last_report().merged and last_report().branches == set(SPEC.linears())
     measured = "Measured here: 1.60× the speed of plain ComfyUI's blocks (all 3 blocks, without attention, timed"
     assert measured in last_report().headline()
     assert last_report().headline().startswith("ComfyUI's own" if cheapest == "host_block" else "Fused blocks")
 
-    clock.runs.clear(), regions.clear(), tuner.stored_choices.cache_clear()
+    clock.runs.clear(), regions.clear(), tuning.autotuner.cache_clear()
     assert torch.equal(sample(compiled(patcher)), first)
     assert not clock.runs and last_report().tuning_seconds == 0 and measured in last_report().headline()
     if cheapest != "fused":  # Only the layers outside the blocks, and the modulations of a fused one, are ours.
@@ -113,10 +115,10 @@ def test_no_gain_is_said_plainly_with_one_setting_to_try(clock, inputs, lora, ad
 
 
 @pytest.mark.parametrize("inputs", [{"engine": "rust"}, {"fullgraph": True}])
-def test_the_hosts_ways_are_left_out_where_the_inputs_forbid_them(clock, inputs):
+def test_the_hosts_candidates_are_left_out_where_the_inputs_forbid_them(clock, inputs):
     clock.costs = {"host_leaves": 1, "host_block": 5}
     sample(compiled(model(SPEC), **inputs))
-    assert way_taken() == "fused" and last_report().speed.ratio == pytest.approx(0.5)
+    assert candidate_taken() == "fused" and last_report().speed.ratio == pytest.approx(0.5)
 
 
 def test_the_environment_pins_the_default_even_over_a_stored_choice(clock, monkeypatch):
@@ -124,7 +126,7 @@ def test_the_environment_pins_the_default_even_over_a_stored_choice(clock, monke
     sample(compiled(model(SPEC)))
     monkeypatch.setenv("LORASAFE_TUNE", "0")
     sample(compiled(model(SPEC)))
-    assert way_taken() == "fused" and last_report().headline().endswith("plain ComfyUI: LORASAFE_TUNE is 0.")
+    assert candidate_taken() == "fused" and last_report().headline().endswith("plain ComfyUI: LORASAFE_TUNE is 0.")
 
 
 def test_a_near_size_reuses_the_choice_and_another_size_or_mode_does_not(clock):
@@ -136,14 +138,14 @@ def test_a_near_size_reuses_the_choice_and_another_size_or_mode_does_not(clock):
     assert 0 == counts[1] < counts[0] == counts[2] < counts[3]
 
 
-def test_a_slice_bears_only_its_share_of_what_a_way_pays_for_each_call(clock):
+def test_a_slice_bears_only_its_share_of_what_a_candidate_pays_for_each_call(clock):
     clock.costs = {"fused": 0, "host_leaves": 900, "host_block": 1000}
     clock.per_token = {"fused": 1, "host_leaves": 1, "host_block": 0.78}
     patcher = model(SPEC)
     patcher.model_options["transformer_options"]["optimized_attention_override"] = trials.NoAttention()
     sample(compiled(patcher), grid=(40, 40), batch=4, steps=1)
     tokens = 4 * (1600 + 7)
-    assert last_report().speed.tokens < 4400 and way_taken() == "host_block", "which lost on the slice"
+    assert last_report().speed.tokens < 4400 and candidate_taken() == "host_block", "which lost on the slice"
     sample(compiled(patcher, engine="rust"), grid=(40, 40), batch=4, steps=1)
     assert last_report().speed.ratio == pytest.approx((1000 + 0.78 * tokens) / tokens)
 
@@ -172,47 +174,49 @@ def test_no_foreign_patch_is_called_and_a_block_with_one_inside_keeps_its_defaul
 def test_cancel_works_during_the_trials_which_show_their_progress_and_store_nothing(clock, monkeypatch, tmp_path):
     shown, patcher = [], patched()
     monkeypatch.setattr(comfy.utils, "PROGRESS_BAR_HOOK", lambda value, total, *_, **__: shown.append((value, total)))
-    clock.before = lambda way: way == "without_loras" and comfy.model_management.interrupt_current_processing()
+    clock.before = lambda candidate: (
+        candidate == "without_loras" and comfy.model_management.interrupt_current_processing()
+    )
     with pytest.raises(comfy.model_management.InterruptProcessingException):
         sample(compiled(patcher))
     assert len(clock.runs) == 4 and shown[0][0] == 1 and not list(tmp_path.rglob("*.choice"))
-    clock.before = lambda way: None
+    clock.before = lambda candidate: None
     assert relative_error(sample(compiled(patcher)), sample(patcher)) < TOLERANCE
 
 
-def test_a_failed_allocation_skips_that_way_and_any_other_error_keeps_the_default(clock):
+def test_a_failed_allocation_skips_that_candidate_and_any_other_error_keeps_the_default(clock):
     def failing(error):
-        def before(way):
-            if way == "host_block":
+        def before(candidate):
+            if candidate == "host_block":
                 raise error
 
         return before
 
     clock.costs, clock.before = {"host_block": 1, "host_leaves": 5}, failing(KeyError("odd"))
     sample(compiled(patched()))
-    assert way_taken() == "fused" and "the timing could not run (KeyError" in last_report().headline()
+    assert candidate_taken() == "fused" and "the timing could not run (KeyError" in last_report().headline()
     clock.before = failing(torch.OutOfMemoryError("full"))
     sample(compiled(patched()))
-    assert way_taken() == "host_leaves"
+    assert candidate_taken() == "host_leaves"
     assert "ComfyUI's block could not be timed: there was not enough memory for it" in last_report().notes
 
 
 def test_a_moment_without_memory_is_not_held_against_the_default_for_good(clock):
-    def full(way):
-        if way == "fused":
+    def full(candidate):
+        if candidate == "fused":
             raise torch.OutOfMemoryError("full")
 
     clock.costs, clock.before = {"fused": 1}, full
     sample(compiled(model(SPEC)))
-    assert way_taken() == "fused" and "the timing could not run (OutOfMemoryError" in last_report().headline()
-    clock.before = lambda way: None
+    assert candidate_taken() == "fused" and "the timing could not run (OutOfMemoryError" in last_report().headline()
+    clock.before = lambda candidate: None
     sample(compiled(model(SPEC)))
-    assert way_taken() == "fused" and last_report().speed.ratio == pytest.approx(10)
+    assert candidate_taken() == "fused" and last_report().speed.ratio == pytest.approx(10)
 
 
 def test_the_headline_does_not_blame_the_budget_where_comfyuis_block_had_no_memory(clock):
-    def full(way):
-        if way == "host_block":
+    def full(candidate):
+        if candidate == "host_block":
             raise torch.OutOfMemoryError("full")
 
     clock.before = full
@@ -231,7 +235,7 @@ def test_a_files_input_scale_that_clips_the_seeded_tokens_is_not_blamed_on_the_f
         layer._full_precision_mm, layer.input_scale = False, torch.tensor(1e-4)
     got = sample(compiled(patcher, engine="rust"))
     assert relative_error(got, sample(load(stored.widened()))) < TOLERANCE
-    assert way_taken() == "fused" and last_report().speed and "left out" not in str(last_report())
+    assert candidate_taken() == "fused" and last_report().speed and "left out" not in str(last_report())
     assert not any(layer._full_precision_mm for layer in layers)
 
 
@@ -255,7 +259,7 @@ def test_a_placement_keeps_its_least_budget_through_the_trials(clock):
 def on_emulator(monkeypatch, tmp_path):
     def start(**settings):
         gpu = emulated(**settings)
-        gpu.pick_routes("timed", str(tmp_path / "choices"))
+        gpu.pick_matmuls("timed", str(tmp_path / "choices"))
         monkeypatch.setattr(devices, "executor_for", lambda device: gpu)
         return gpu
 
@@ -267,7 +271,7 @@ def test_on_cuda_the_hosts_block_or_plain_launches_can_win_too(clock, on_emulato
     for cheapest, patcher, inputs in (("host_block", patched(), {}), ("ungraphed", model(SPEC), GRAPHS)):
         clock.costs = {cheapest: 1}
         assert relative_error(sample(compiled(patcher, **inputs), steps=3), sample(patcher, steps=3)) < TOLERANCE
-        assert way_taken() == cheapest.replace("ungraphed", "fused") and "replays" not in str(last_report())
+        assert candidate_taken() == cheapest.replace("ungraphed", "fused") and "replays" not in str(last_report())
     assert "no CUDA graphs ran, since this device is faster without them" in str(last_report())
 
 
@@ -279,7 +283,9 @@ def test_on_cuda_the_hosts_block_or_plain_launches_can_win_too(clock, on_emulato
         ({"spoil": " 22x640x128"}, False, "the fused block could not be timed: its result was off"),
     ],
 )
-def test_a_route_that_fails_only_at_the_real_shape_is_dropped_and_the_image_is_right(on_emulator, fault, lora, said):
+def test_a_candidate_that_fails_only_at_the_real_shape_is_dropped_and_the_image_is_right(
+    on_emulator, fault, lora, said
+):
     on_emulator(**fault)
     patcher = patched() if lora else model(SPEC)
     assert relative_error(sample(compiled(patcher), steps=1), sample(patcher, steps=1)) < TOLERANCE
@@ -290,17 +296,17 @@ def test_a_route_that_fails_only_at_the_real_shape_is_dropped_and_the_image_is_r
 
 
 @pytest.mark.parametrize("family", families.every(), ids=lambda family: family.name)
-def test_every_family_can_be_tried_in_every_way(family):
+def test_every_family_can_be_tried_as_every_candidate(family):
     block_type = family.block_types[0]
     try:
-        _, choice = published.contest(family, torch.device("cpu"), block_type.narrow(block_type.published))
+        _, choice = published.try_out(family, torch.device("cpu"), block_type.narrow(block_type.published))
     except published.LackedError as lack:
         pytest.skip(str(lack))
-    assert (choice.dropped, tuple(way for way, _ in choice.seconds)) == ([], WAYS)
+    assert (choice.dropped, tuple(candidate for candidate, _ in choice.seconds)) == ([], CANDIDATES)
 
 
 @pytest.mark.parametrize("name", [name for name, it in VARIANTS.items() if it.available and it.family.runs_here()])
-def test_every_variants_live_blocks_are_tried_and_the_hosts_ways_are_right(clock, name, request):
+def test_every_variants_live_blocks_are_tried_and_the_hosts_candidates_are_right(clock, name, request):
     if "-" in name and not request.config.getoption("--whole"):
         pytest.skip("needs --whole")
     variant = VARIANTS[name]
@@ -330,7 +336,7 @@ def test_under_dynamic_vram_trials_leave_no_pin_and_no_patched_weight(clock, dyn
     unpatched, expected = (sample(patch(load(stored.widened()))) for patch in (lambda it: it, patched))
     memory, base = dynamic(fate), load(stored, torch.float32)
     assert relative_error(sample(compiled(patched(base))), expected) < TOLERANCE
-    assert way_taken() == cheapest and not last_report().merged and "left out" not in str(last_report())
+    assert candidate_taken() == cheapest and not last_report().merged and "left out" not in str(last_report())
     assert memory.faults and not memory.pins
     assert relative_error(sample(compiled(base)), unpatched) < TOLERANCE
 
@@ -381,6 +387,6 @@ def test_a_second_process_tunes_nothing_and_gives_the_same_bits(clock, host, tmp
     shown = " ".join(itertools.chain.from_iterable(evidence.choices()))
     assert shown.count("the fused block with ComfyUI's matmuls (on 22 tokens: fused 10 ms, host_leaves 1 ms") == 2
     assert main(["doctor", "--clear-choices"]) == 0 and "deleted: 2" in capsys.readouterr().out
-    tuner.stored_choices.cache_clear()
+    tuning.autotuner.cache_clear()
     clock.costs = {"fused": 1}
-    assert not torch.equal(sample(compiled(patched())), first), "the ways differ in rounding"
+    assert not torch.equal(sample(compiled(patched())), first), "the candidates differ in rounding"

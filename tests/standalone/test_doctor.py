@@ -72,8 +72,8 @@ def test_the_cases_reach_every_kernel_and_each_way_to_ask_cublaslt(capability):
     gpu = emulated(capability, skip_kernels=True, skip_work=True)
     for case in cases.cases(gpu):
         assert capability >= (8, 0) or case.dtype != "bfloat16"
-        for route in ["128x256", "128x128", "cublaslt", "plain"]:  # A GPU may try each at first use.
-            gpu.pick_routes(route)
+        for candidate in ["128x256", "128x128", "cublaslt", "plain"]:  # A GPU may try each at first use.
+            gpu.pick_matmuls(candidate)
             cases.error_of(case, gpu)
     reached = {"{1}<{0}>".format(*re.search(r'VARIANT (.*)\n[^"]*"(\w+)', source).groups()) for source in gpu.compiled}
     missed = set(cuda.kernels("sm_{}{}".format(*capability))) - reached

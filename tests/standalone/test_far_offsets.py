@@ -22,11 +22,11 @@ def far_apart(shape, dtype):
 
 
 @pytest.mark.parametrize(("matmul", "tolerance"), [("widened", 5e-3), ("int8", 5e-2)])
-@pytest.mark.parametrize("route", ["cpu", "cublaslt", "128x128"])
-def test_every_operation_is_right_past_the_limit(route, matmul, tolerance, monkeypatch, pytestconfig):
-    executor = Executor(_native.cpu_backend(), torch.device("cpu")) if route == "cpu" else emulated()
-    if route != "cpu":
-        executor.pick_routes(route)
+@pytest.mark.parametrize("candidate", ["cpu", "cublaslt", "128x128"])
+def test_every_operation_is_right_past_the_limit(candidate, matmul, tolerance, monkeypatch, pytestconfig):
+    executor = Executor(_native.cpu_backend(), torch.device("cpu")) if candidate == "cpu" else emulated()
+    if candidate != "cpu":
+        executor.pick_matmuls(candidate)
     empty, run_block, steps = executor.empty, executor.run_block, set()
 
     def on_far_inputs(schedule, like, inputs, *args):
@@ -37,7 +37,7 @@ def test_every_operation_is_right_past_the_limit(route, matmul, tolerance, monke
     executor.empty = lambda shape, dtype: (far_apart if len(shape) == 3 else empty)(shape, dtype)
     executor.run_block = on_far_inputs
     monkeypatch.setattr(test_programs, "Leaf", functools.partial(test_programs.Leaf, matmul=matmul))
-    thorough = route == "cpu" or pytestconfig.getoption("--whole")
+    thorough = candidate == "cpu" or pytestconfig.getoption("--whole")
     for seed in range(30 if thorough else 2):
-        test_programs.run_random_block(seed + 1000 * len(route), executor, torch.float16, tolerance)
+        test_programs.run_random_block(seed + 1000 * len(candidate), executor, torch.float16, tolerance)
     assert not thorough or steps >= {"rms_norm", "affine_norm", "sigmoid", "row_norm", "split_heads", "normed_residual"}

@@ -50,7 +50,7 @@ def test_a_placeholder_imports_for_the_bundle_alone_and_cannot_be_used(tmp_path)
     assert "RuntimeError: scipy.stats.beta.ppf is only a placeholder" in done.stderr
 
 
-def test_matmuls_are_timed_on_each_route_with_and_without_a_lora(monkeypatch):
+def test_matmuls_are_timed_on_each_candidate_with_and_without_a_lora(monkeypatch):
     monkeypatch.syspath_prepend(SOURCES)
     matmuls = importlib.import_module("matmuls")
     monkeypatch.setattr(matmuls, "ROUNDS", 1)
@@ -62,5 +62,5 @@ def test_matmuls_are_timed_on_each_route_with_and_without_a_lora(monkeypatch):
 
     rows = {(row["matmul"], row["rank"]): row["ms"] for row in matmuls.rows(gpu, [(3, 256, 32)], launches)}
     assert list(rows) == [("int8", 0), ("int8", 32), ("widened", 0), ("widened", 32)]
-    assert [rows["int8", 32][route][0] for route in matmuls.ROUTES] == [3, 3, 5]
+    assert [rows["int8", 32][candidate][0] for candidate in matmuls.CANDIDATES] == [3, 3, 5]
     assert rows["int8", 32]["comfy-kitchen"] == [0, 0, 0] or not importlib.util.find_spec("comfy_kitchen")

@@ -230,12 +230,12 @@ def test_random_programs_compute_their_formulas(pytestconfig):
         run_random_block(seed, devices.executor_for(torch.device("cpu")), torch.float32, 1e-5)
 
 
-@pytest.mark.parametrize("route", ["cublaslt", "128x128"])
-def test_random_programs_compute_their_formulas_on_the_emulator(route, pytestconfig):
+@pytest.mark.parametrize("candidate", ["cublaslt", "128x128"])
+def test_random_programs_compute_their_formulas_on_the_emulator(candidate, pytestconfig):
     gpu = emulated()
-    gpu.pick_routes(route)
+    gpu.pick_matmuls(candidate)
     for seed in range(200 if pytestconfig.getoption("--whole") else 12):
-        run_random_block(seed + 1000 * len(route), gpu, torch.float16, 5e-3)
+        run_random_block(seed + 1000 * len(candidate), gpu, torch.float16, 5e-3)
 
 
 def test_flux_blocks_fuse_into_one_region_for_each_leaf():

@@ -111,10 +111,10 @@ def on_device(device: torch.device, name: str, has_kernels: bool, deadline: floa
 
 def kernels(executor: Executor, subject: str, deadline: float = math.inf) -> Iterator[Finding]:
     from lorasafe.engine.checks.cases import cases, error_of
-    from lorasafe.engine.cuda.device import CudaExecutor, route_policy
+    from lorasafe.engine.cuda.device import CudaExecutor, matmul_policy
 
     if isinstance(executor, CudaExecutor):
-        executor.pick_routes(route_policy())  # The choices for these regions are not worth storing.
+        executor.pick_matmuls(matmul_policy())  # The choices for these regions are not worth storing.
     chosen, failures, worst = list(cases(executor)), [], 0.0
     for done, case in enumerate(chosen):
         if time.monotonic() > deadline:

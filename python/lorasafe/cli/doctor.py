@@ -1,4 +1,4 @@
-"""`lorasafe doctor`: the environment, every kernel against a reference on each device, and the tuner's choices."""
+"""`lorasafe doctor`: the environment, every kernel against a reference on each device, and the autotuner's choices."""
 
 from __future__ import annotations
 
@@ -32,7 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also time a block of each family against plain ComfyUI, and write all of it, with no personal paths",
     )
     parser.add_argument(
-        "--clear-choices", action="store_true", help="only delete the tuner's stored choices, so that it measures again"
+        "--clear-choices",
+        action="store_true",
+        help="only delete the autotuner's stored choices, so that it measures again",
     )
 
 

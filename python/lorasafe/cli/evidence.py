@@ -1,4 +1,4 @@
-"""What `lorasafe doctor` says of speed: the tuner's stored choices, and a block of each family beside ComfyUI's."""
+"""What `lorasafe doctor` says of speed: the autotuner's stored choices, and a block of each family beside ComfyUI's."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 from lorasafe import hosts, native
 from lorasafe.cli.checks import Finding
 from lorasafe.engine import tuning
-from lorasafe.engine.tuning import FUSED, HOST_BLOCK, WAY_NAMES, Choice
+from lorasafe.engine.tuning import CANDIDATE_NAMES, FUSED, HOST_BLOCK, Choice
 
 
 def clear_choices() -> str:
@@ -31,9 +31,11 @@ def choices() -> Iterator[Finding]:
 
     folder = tuning.cache("choices")
     if not tuning.is_on():
-        yield Finding("note", "tuner", f"{tuning.PINNED}, so every route is its default and no choice is used")
+        yield Finding("note", "autotuner", f"{tuning.PINNED}, so every default runs and no stored choice is used")
     stored = _native.stored_choices(folder) if folder else []
-    yield Finding("ok", "tuner", f"{len(stored)} choices are stored; --clear-choices deletes them. Folder: {folder}")
+    yield Finding(
+        "ok", "autotuner", f"{len(stored)} choices are stored; --clear-choices deletes them. Folder: {folder}"
+    )
     for device, entries in itertools.groupby(stored, key=lambda entry: entry[0]):
         lines = (f"{subject}: {_in_words(Choice(*choice))}" for _, subject, choice in entries)
         yield Finding("ok", "choices", "\n".join([f"on {device}", *lines]))
@@ -54,7 +56,7 @@ def blocks(deadline: float) -> Iterator[Finding]:
     boot.load(root, on_gpu)
     from lorasafe.comfyui import families
     from lorasafe.comfyui.host import versions
-    from lorasafe.lab.comfyui.published import LackedError, contest
+    from lorasafe.lab.comfyui.published import LackedError, try_out
 
     yield Finding("ok", "host", versions.describe())
     for family in families.every():
@@ -62,7 +64,7 @@ def blocks(deadline: float) -> Iterator[Finding]:
             yield Finding("note", family.name, "there was no time left for it")
             continue
         try:
-            subject, choice = contest(family, device)
+            subject, choice = try_out(family, device)
         except (LackedError, torch.OutOfMemoryError) as error:
             yield Finding("note", family.name, f"not timed: {str(error).splitlines()[0]}")
         except Exception as error:  # One family's fault must not hide the others' figures.
@@ -79,4 +81,4 @@ def _in_words(choice: Choice) -> str:
     times = ", ".join(f"{name} {round(1e3 * seconds, 3):g} ms" for name, seconds in choice.seconds)
     how = f"on {choice.tokens} tokens: {times}" if times else "not timed"
     dropped = "".join(f"; {name} was left out: {why}" for name, why in choice.dropped)
-    return f"{WAY_NAMES.get(choice.winner or HOST_BLOCK, choice.winner)} ({how}){dropped}"
+    return f"{CANDIDATE_NAMES.get(choice.winner or HOST_BLOCK, choice.winner)} ({how}){dropped}"

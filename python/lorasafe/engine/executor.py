@@ -95,11 +95,11 @@ class Executor:
         return nullcontext()
 
     def begin_run(self, thorough: bool, placed: bool) -> None:
-        """Gives the back end's tuner a new budget. `thorough` is `max-autotune`; `placed` forbids it extra memory."""
+        """Gives the back end's autotuner a new budget. `thorough` is `max-autotune`; `placed` bars extra memory."""
 
     def identity(self) -> str:
         """The device and its libraries, as far as a stored choice depends on them."""
-        return _processor()
+        return processor()
 
     def circumstances(self) -> str:
         """The same for what may change while the process runs."""
@@ -123,7 +123,7 @@ class Executor:
 
 
 @functools.cache
-def _processor() -> str:
+def processor() -> str:
     listing = Path("/proc/cpuinfo")
     lines = listing.read_text(errors="replace").splitlines() if listing.exists() else []
     name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), None)

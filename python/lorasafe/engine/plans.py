@@ -23,7 +23,7 @@ class Call(NamedTuple):
     global_hooks: bool = False
     torch_modes: bool = False
     mismatch: Fallback | None = None
-    way: str = "fused"
+    candidate: str = "fused"
 
 
 class Block(NamedTuple):

@@ -1,18 +1,22 @@
-"""Whether the device picks routes, and where its choices are kept. `rust/core/src/tune` makes them."""
+"""Whether the autotuner of `rust/core/src/tune` is on, and where its choices are kept."""
 
 from __future__ import annotations
 
+import functools
 import os
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from lorasafe.cache import cache_folder
+
+if TYPE_CHECKING:
+    from lorasafe._native import Autotuner
 
 PINNED = "LORASAFE_TUNE is 0"
 
 FUSED, UNGRAPHED, HOST_LEAVES, HOST_BLOCK = "fused", "ungraphed", "host_leaves", "host_block"
-"""The ways to run a block, as `rust/core/src/tune/blocks.rs` names them."""
+"""The candidates for a block, as `rust/core/src/tune/blocks.rs` names them."""
 WITHOUT_LORAS = "without_loras"
-WAY_NAMES = {
+CANDIDATE_NAMES = {
     FUSED: "the fused block",
     UNGRAPHED: "the fused block without CUDA graphs",
     HOST_LEAVES: "the fused block with ComfyUI's matmuls",
@@ -22,17 +26,25 @@ WAY_NAMES = {
 
 
 class Choice(NamedTuple):
-    """A `Choice` of `rust/core/src/tune/contest.rs`."""
+    """A `Choice` of `rust/core/src/tune/candidates.rs`."""
 
     winner: str | None
     seconds: list[tuple[str, float]]
     tokens: int
     dropped: list[tuple[str, str]]
-    """Each entrant that was left out, and why."""
+    """Each candidate that was left out, and why."""
 
 
 def is_on() -> bool:
     return os.environ.get("LORASAFE_TUNE") != "0"
+
+
+@functools.cache
+def autotuner(device: str, folder: str | None) -> Autotuner:
+    """The one for this process. `device` names all that a choice depends on besides the work itself."""
+    from lorasafe import _native  # `lorasafe doctor` needs the rest of this module even where that is missing.
+
+    return _native.Autotuner(device, folder)
 
 
 def cache(name: str) -> str | None:

@@ -13,8 +13,8 @@ use crate::region::unknown;
 
 /// With the inputs and outputs of a leaf.
 type OfLeaf<T> = (T, usize, usize);
-/// `lorasafe.engine.cuda.device.Routed`.
-type Routed = (Vec<OfLeaf<String>>, Vec<OfLeaf<(String, String)>>, usize);
+/// `lorasafe.engine.cuda.device.ChosenMatmuls`.
+type ChosenMatmuls = (Vec<OfLeaf<String>>, Vec<OfLeaf<(String, String)>>, usize);
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<CudaDevice>()?;
@@ -62,20 +62,20 @@ impl CudaDevice {
         self.0.identity()
     }
 
-    fn pick_routes(&self, py: Python<'_>, policy: &str, choices: Option<PathBuf>) -> PyResult<()> {
-        guarded(|| policy.parse().map(|policy| py.detach(|| self.0.pick_routes(policy, choices))))
+    fn pick_matmuls(&self, py: Python<'_>, policy: &str, choices: Option<PathBuf>) -> PyResult<()> {
+        guarded(|| policy.parse().map(|policy| py.detach(|| self.0.pick_matmuls(policy, choices))))
     }
 
     fn begin_run(&self, py: Python<'_>, thorough: bool, placed: bool) {
         py.detach(|| self.0.begin_run(Run { thorough, placed }));
     }
 
-    fn take_routed(&self, py: Python<'_>) -> Routed {
-        let routed = py.detach(|| self.0.take_routed());
-        let ran = routed.ran.into_iter().map(|(route, inputs, outputs)| (route.to_string(), inputs, outputs));
+    fn take_chosen(&self, py: Python<'_>) -> ChosenMatmuls {
+        let chosen = py.detach(|| self.0.take_chosen());
+        let ran = chosen.ran.into_iter().map(|(candidate, inputs, outputs)| (candidate.to_string(), inputs, outputs));
         let dropped =
-            routed.dropped.into_iter().map(|(it, inputs, outputs)| ((it.name, it.fault.to_string()), inputs, outputs));
-        (ran.collect(), dropped.collect(), routed.lowered)
+            chosen.dropped.into_iter().map(|(it, inputs, outputs)| ((it.name, it.fault.to_string()), inputs, outputs));
+        (ran.collect(), dropped.collect(), chosen.lowered)
     }
 
     fn take_events(&self, py: Python<'_>) -> (usize, usize, usize, Vec<String>) {

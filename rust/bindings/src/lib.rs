@@ -1,6 +1,5 @@
 //! The `lorasafe._native` extension. It converts arguments and errors, and decides nothing.
 
-mod attention;
 mod backend;
 mod cpu;
 mod cuda;
@@ -21,7 +20,6 @@ use pyo3::prelude::*;
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
-    attention::register(module)?;
     backend::register(module)?;
     cpu::register(module)?;
     cuda::register(module)?;

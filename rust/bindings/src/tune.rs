@@ -1,12 +1,14 @@
-//! The tuner of blocks, whose trials Python runs, and the stored choices.
+//! The autotuner, for blocks and attention, whose trials Python runs; and the stored choices.
 
 use std::path::PathBuf;
 
 use lorasafe_core::Error;
+use lorasafe_core::tune::attention::{self, Decision};
 use lorasafe_core::tune::blocks::{self, BlockTrials, Kind, Work};
 use lorasafe_core::tune::{self, Choice, Failure, Fault, Sample, Trials, store};
 use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
+use serde::de::DeserializeOwned;
 
 use crate::error::{UnavailableError, guarded, unwinding};
 use crate::parts::Object;
@@ -15,19 +17,19 @@ use crate::parts::Object;
 type Chosen = (Option<String>, Vec<(String, f64)>, usize, Vec<(String, String)>);
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<BlockTuner>()?;
+    module.add_class::<Autotuner>()?;
     module.add_function(wrap_pyfunction!(stored_choices, module)?)?;
     module.add_function(wrap_pyfunction!(clear_choices, module)?)
 }
 
 #[pyclass(frozen, module = "lorasafe._native")]
-struct BlockTuner(tune::Tuner);
+struct Autotuner(tune::Autotuner);
 
 #[pymethods]
-impl BlockTuner {
+impl Autotuner {
     #[new]
     fn new(device: String, folder: Option<PathBuf>) -> Self {
-        Self(tune::Tuner::new(device, folder))
+        Self(tune::Autotuner::new(device, folder))
     }
 
     /// On a CPU, each kind of block keeps to its own share of a step.
@@ -37,10 +39,23 @@ impl BlockTuner {
 
     /// `question` is a `Kind` and a `Work`, as JSON.
     fn choose(&self, question: &str, trials: Object<'_>) -> PyResult<Chosen> {
-        let refuse = |error| Error::Input(format!("bad description: {error}"));
-        let (kind, work): (Kind, Work) = guarded(|| serde_json::from_str(question).map_err(refuse))?;
+        let (kind, work): (Kind, Work) = parsed(question)?;
         unwinding(|| blocks::choose(&self.0, &kind, &work, &mut InPython(trials)))?.map(chosen)
     }
+
+    /// `call` is an `attention::Call`, as JSON. Returns the kernel with any advice, or none and the reason.
+    fn choose_attention(&self, call: &str, trials: Object<'_>) -> PyResult<(Option<&'static str>, String)> {
+        let call = parsed(call)?;
+        match unwinding(|| attention::choose(&self.0, &call, &mut InPython(trials)))?? {
+            Decision::Run { kernel, advice } => Ok((Some(kernel.name()), advice)),
+            Decision::Previous(reason) => Ok((None, reason)),
+            Decision::OutOfMemory => Err(PyMemoryError::new_err("no attention kernel had enough memory")),
+        }
+    }
+}
+
+fn parsed<T: DeserializeOwned>(json: &str) -> PyResult<T> {
+    guarded(|| serde_json::from_str(json).map_err(|error| Error::Input(format!("bad description: {error}"))))
 }
 
 /// Each one's device, subject and choice.
@@ -58,7 +73,7 @@ fn chosen(Choice { winner, seconds, tokens, dropped }: Choice) -> Chosen {
     (winner, seconds, tokens, dropped.into_iter().map(|it| (it.name, it.fault.to_string())).collect())
 }
 
-/// An object with these traits' methods. `MemoryError` and `UnavailableError` skip an entrant.
+/// An object with these traits' methods. `MemoryError` and `UnavailableError` skip a candidate.
 struct InPython<'py>(Object<'py>);
 
 impl<'py> InPython<'py> {

@@ -21,7 +21,8 @@ pub enum Error {
     /// The device or one of its libraries reported a failure.
     #[error("{0}")]
     Device(String),
-    /// The back end has moved a region to another route, and no residual has changed. Ask for its workspace, and run it again.
+    /// The back end has moved a region to another candidate, and no residual has changed.
+    /// Ask for its workspace, and run it again.
     #[error("the region has to be run again")]
     Again,
 }

@@ -2,7 +2,6 @@
 //!
 //! This crate holds the decisions. It knows neither Python nor CUDA.
 
-pub mod attention;
 pub mod backend;
 pub mod checkpoint;
 pub mod dtype;

@@ -1,7 +1,7 @@
 // `y = x · Wᵀ + bias`, or that added to `y`: any product that cuBLASLt is asked for, in the plainest way.
 //
-// It runs what no other route will, and judges routes that disagree. So it shares nothing with them, takes any width
-// and alignment, and is one kernel for all types. Sums are in f32 and round once.
+// It runs what no other candidate will, and is the reference where they disagree. So it shares nothing with them,
+// takes any width and alignment, and is one kernel for all types. Sums are in f32 and round once.
 // Block (x, y) makes eight of token y's outputs, one in each warp.
 #pragma once
 #include "reduce.cuh"

@@ -1,6 +1,6 @@
-//! The contest of cuBLASLt's own candidates for one problem, which `mode=max-autotune` asks for.
+//! The trials of cuBLASLt's own candidates for one problem, which `mode=max-autotune` asks for.
 
-use lorasafe_core::tune::{Contest, Effort, Entrant, Failure, Role, Sample, Trials, Tuner};
+use lorasafe_core::tune::{Autotuner, Candidate, Candidates, Effort, Failure, Role, Sample, Trials};
 use lorasafe_core::{Error, Result};
 
 use crate::step::Problem;
@@ -8,23 +8,27 @@ use crate::trial::failure;
 
 const EFFORT: Effort = Effort { seconds: 0.1, runs: 0.0, most_rounds: 3 };
 
-/// Which of the heuristic's `count` candidates is fastest. `milliseconds` runs one. The route's check covers the winner.
+/// Which of the heuristic's `count` candidates is fastest. `milliseconds` runs one.
+/// The matmul's own check covers the winner.
 pub fn fastest(
-    tuner: &Tuner,
+    autotuner: &Autotuner,
     problem: &Problem,
     count: usize,
     milliseconds: impl FnMut(usize) -> Result<f32>,
 ) -> Result<usize> {
     let Problem { x, weight, .. } = problem;
     let key = format!("{problem:?} {count}");
-    let choice = match tuner.recall(&key) {
+    let choice = match autotuner.recall(&key) {
         Some(choice) => choice,
         None => {
-            let entrants = (0..count).map(|index| Entrant::new(&index, Role::Candidate)).collect();
-            let contest = Contest { entrants, tolerance: 0.0, tokens: x.rows };
-            let held = tuner.has_time().then(|| tuner.hold(&contest, EFFORT, &mut Timed(milliseconds))).transpose()?;
+            let list = (0..count).map(|index| Candidate::new(&index, Role::Eligible)).collect();
+            let candidates = Candidates { list, tolerance: 0.0, tokens: x.rows };
+            let tried = autotuner
+                .has_time()
+                .then(|| autotuner.try_out(&candidates, EFFORT, &mut Timed(milliseconds)))
+                .transpose()?;
             let subject = format!("cuBLASLt's algorithm for {}x{}x{} in {:?}", x.rows, x.width, weight.rows, x.element);
-            tuner.settle(&key, &subject, held.unwrap_or_else(|| contest.default_choice()))
+            autotuner.settle(&key, &subject, tried.unwrap_or_else(|| candidates.default_choice()))
         }
     };
     Ok(choice.winner.and_then(|name| name.parse().ok()).filter(|&index| index < count).unwrap_or(0))

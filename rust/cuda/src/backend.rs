@@ -7,19 +7,19 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use lorasafe_core::backend::{Backend, Capture, Launch};
 use lorasafe_core::leaf::Matmul;
 use lorasafe_core::region::Region;
-use lorasafe_core::tune::Tuner;
+use lorasafe_core::tune::Autotuner;
 use lorasafe_core::view::Device;
 use lorasafe_core::{Error, Result};
 use parking_lot::Mutex;
 
 use crate::blas::{self, Blas};
+use crate::candidate::Policy;
 use crate::driver::{Context, Current, UPDATE_DRIVER};
 use crate::graphs::{Events, Graphs, Site};
 use crate::jit::{Compiler, Kernels};
 use crate::launcher::Launcher;
 use crate::library::REINSTALL_TORCH;
-use crate::plans::{Plans, Routed, Run};
-use crate::route::Policy;
+use crate::plans::{ChosenMatmuls, Plans, Run};
 use crate::shape::{Addresses, Shape};
 use crate::step::Step;
 use crate::variant::{Arch, Variant};
@@ -37,7 +37,7 @@ pub struct Libraries {
     pub cublaslt: PathBuf,
 }
 
-/// It allocates no device memory for tensors, and waits for the device only to check and time routes.
+/// It allocates no device memory for tensors, and waits for the device only to check and time candidates.
 pub struct Cuda {
     ordinal: u32,
     context: Context,
@@ -84,7 +84,7 @@ impl Cuda {
         let [driver, nvrtc] = [context.version, nvrtc].map(|(major, minor)| format!("{major}.{minor}"));
         let Context { name, arch, .. } = &context;
         let identity = format!("{name} ({arch}), driver for CUDA {driver}, NVRTC {nvrtc}, cuBLASLt {}", blas.release);
-        let (plans, launcher) = (Plans::new(*arch, blas.tuner.clone()), Launcher { kernels, blas });
+        let (plans, launcher) = (Plans::new(*arch, blas.autotuner.clone()), Launcher { kernels, blas });
         let state = Mutex::new(State { last_input: None, graphs: Graphs::default(), launcher, plans });
         Ok(Self { ordinal, context, identity, f16_sums: AtomicBool::new(false), state })
     }
@@ -104,21 +104,21 @@ impl Cuda {
         &self.identity
     }
 
-    /// Sets how matmuls get their routes, and the folder that keeps the choices.
-    pub fn pick_routes(&self, policy: Policy, choices: Option<PathBuf>) {
-        let (mut state, tuner) = (self.state.lock(), Arc::new(Tuner::new(self.identity.clone(), choices)));
-        state.launcher.blas.tuner = tuner.clone();
-        state.plans.set_policy(policy, tuner);
+    /// Sets how matmuls get their candidates, and the folder that keeps the choices.
+    pub fn pick_matmuls(&self, policy: Policy, choices: Option<PathBuf>) {
+        let (mut state, autotuner) = (self.state.lock(), Arc::new(Autotuner::new(self.identity.clone(), choices)));
+        state.launcher.blas.autotuner = autotuner.clone();
+        state.plans.set_policy(policy, autotuner);
     }
 
-    /// Gives the tuner a new budget.
+    /// Gives the autotuner a new budget.
     pub fn begin_run(&self, run: Run) {
         self.state.lock().plans.begin_run(run);
     }
 
-    /// Which routes have run since the last call.
-    pub fn take_routed(&self) -> Routed {
-        std::mem::take(&mut self.state.lock().plans.routed)
+    /// Which candidates have run since the last call.
+    pub fn take_chosen(&self) -> ChosenMatmuls {
+        std::mem::take(&mut self.state.lock().plans.chosen)
     }
 
     fn shape(&self, region: &Region, launch: &Launch) -> (Shape, Addresses) {
@@ -186,7 +186,7 @@ impl State {
         site: Option<Site>,
         launch: &Launch,
     ) -> Result<()> {
-        // A plan's needs change with its route and with `f16_sums`, which another thread may have set meanwhile.
+        // A plan's needs change with its candidate and with `f16_sums`, which another thread may have set meanwhile.
         let fits = |needed| (launch.workspace.map_or(0, |view| view.width) >= needed).then_some(()).ok_or(Error::Again);
         let last_input = self.last_input.take();
         let plan = self.plans.get(shape)?;
@@ -195,11 +195,11 @@ impl State {
         // Inside someone else's capture, we may neither wait for the stream nor launch a graph on it.
         let undecided = plan.undecided.is_some();
         let captured = (undecided || launch.autotune || site.is_some()) && current.is_capturing(launch.stream)?;
-        if let Some((plan, entrants)) = (undecided && !captured).then(|| self.plans.take_undecided(shape)).flatten() {
+        if let Some((plan, prepared)) = (undecided && !captured).then(|| self.plans.take_undecided(shape)).flatten() {
             // SAFETY: the caller's promise, and the workspace was checked.
             let mut trials =
-                unsafe { entrants.on(current, &mut self.launcher, addresses, launch.stream, launch.autotune) };
-            self.plans.decide(shape, plan, &entrants, &mut trials)?;
+                unsafe { prepared.on(current, &mut self.launcher, addresses, launch.stream, launch.autotune) };
+            self.plans.decide(shape, plan, &prepared, &mut trials)?;
         }
 
         let lowered = &self.plans.get(shape)?.lowered;

@@ -23,7 +23,7 @@ use cudarc::cublaslt::sys::{
     cublasLtMatmulHeuristicResult_t, cublasLtMatmulPreferenceAttributes_t, cublasLtReductionScheme_t, cublasStatus_t,
     cudaDataType_t,
 };
-use lorasafe_core::tune::Tuner;
+use lorasafe_core::tune::Autotuner;
 use lorasafe_core::{Error, Result};
 
 use crate::algorithms::fastest;
@@ -69,7 +69,7 @@ impl Api {
         let message = format!("{function} failed with {name}");
         let is = |known: cublasStatus_t| status == known as c_int;
         // Some releases answer a shape that they do not take with one of these. If the device itself has failed, the
-        // next route says so.
+        // next candidate says so.
         let odd_refusals = [
             cublasStatus_t::CUBLAS_STATUS_INVALID_VALUE,
             cublasStatus_t::CUBLAS_STATUS_EXECUTION_FAILED,
@@ -201,7 +201,7 @@ struct MatmulDescriptors {
 pub struct Blas {
     api: Api,
     pub release: usize,
-    pub tuner: Arc<Tuner>,
+    pub autotuner: Arc<Autotuner>,
     /// With whether the algorithm was searched for, so that no run's bits depend on the mode of an earlier one.
     plans: HashMap<(Problem, bool), MatmulDescriptors>,
     /// As the last product was prepared.
@@ -214,8 +214,8 @@ impl Blas {
         let api = Api::load(path)?;
         // SAFETY: the context that the handle will serve is current, and `raw` points to a live handle.
         let handle = Owned::new(api.cublasLtDestroy, |raw| unsafe { call!(api, cublasLtCreate(raw)) })?;
-        let (release, tuner) = (api.release(), Arc::new(Tuner::new(String::new(), None)));
-        Ok(Self { api, release, tuner, plans: HashMap::new(), searched: false, handle })
+        let (release, autotuner) = (api.release(), Arc::new(Autotuner::new(String::new(), None)));
+        Ok(Self { api, release, autotuner, plans: HashMap::new(), searched: false, handle })
     }
 
     /// Keeps the cache bounded. Call it between regions, never between [`Self::prepare`] and [`Self::launch`].
@@ -247,7 +247,8 @@ impl Blas {
         if let Some(stream) = tune_on.filter(|_| candidates.len() > 1) {
             // SAFETY: the caller's promise.
             let run = |index: usize| unsafe { self.matmul(&plan, Some(&candidates[index]), product, stream) };
-            let index = fastest(&self.tuner, problem, candidates.len(), |index| current.time(stream, || run(index)))?;
+            let index =
+                fastest(&self.autotuner, problem, candidates.len(), |index| current.time(stream, || run(index)))?;
             plan.algorithm = Some(candidates[index]);
         }
         self.plans.insert((*problem, self.searched), plan);

@@ -1,13 +1,14 @@
 //! The CUDA back end.
 //!
-//! A region's `shape` is lowered once to a short list of plain-data steps (`lower`, `plans`), on the `route` that the
-//! device finds fastest (`trial`). Each call binds addresses into the steps, which are then launched one by one or
+//! A region's `shape` is lowered once to a short list of plain-data steps (`lower`, `plans`), on the `candidate` that
+//! the device finds fastest (`trial`). Each call binds addresses into the steps, which are then launched one by one or
 //! replayed from a graph (`graphs`).
 //! Kernels are the templates in `kernels/`, compiled by NVRTC at first use (`jit`).
 
 mod algorithms;
 mod backend;
 mod blas;
+mod candidate;
 mod driver;
 mod graphs;
 mod jit;
@@ -17,7 +18,6 @@ mod lower;
 mod matrix;
 mod nvrtc;
 mod plans;
-mod route;
 mod shape;
 mod step;
 mod trial;
@@ -25,9 +25,9 @@ mod variant;
 
 pub use backend::{Cuda, Libraries};
 pub use blas::version as cublaslt_version;
+pub use candidate::{MatmulCandidate, Policy};
 pub use driver::version as driver_version;
 pub use graphs::Events;
 pub use jit::{Compiler, Usage};
-pub use plans::{Routed, Run};
-pub use route::{Policy, Route};
+pub use plans::{ChosenMatmuls, Run};
 pub use variant::{Arch, Tile, Variant};

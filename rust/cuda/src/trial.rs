@@ -1,64 +1,68 @@
-//! The contest of a shape's routes, and its trials on the device.
+//! The trials of a shape's candidates, on the device.
 
 use half::{bf16, f16};
-use lorasafe_core::tune::{Contest, Entrant, Failure, Fault, Role, Sample, TRIAL_TOKENS, Trials};
+use lorasafe_core::tune::{Candidate, Candidates, Failure, Fault, Role, Sample, TRIAL_TOKENS, Trials};
 use lorasafe_core::{Error, Result};
 
+use crate::candidate::MatmulCandidate;
 use crate::driver::Current;
 use crate::launcher::Launcher;
 use crate::library::Raw;
 use crate::lower::{Trial, lower, lower_trial};
 use crate::matrix::Element;
-use crate::route::Route;
 use crate::shape::{Addresses, Shape};
 use crate::variant::Arch;
 
 const SAMPLED_ROWS: usize = 16;
 /// Short of memory, trials halve their tokens down to this.
 const LEAST_TOKENS: usize = 64;
-/// The relative L2 distance between two right routes. The widest is that of cuBLASLt's f16 sums, at about half this.
+/// The relative L2 distance between two right candidates. The widest is that of cuBLASLt's f16 sums, at about half this.
 const AGREEMENT: f64 = 0.03;
 
-/// Every route of a shape on its first tokens. cuBLASLt is a witness where it is no route, and `plain.cuh` the judge.
-pub struct Entrants {
-    pub contest: Contest,
+/// Every candidate of a shape on its first tokens. `plain.cuh` is a reference, as is cuBLASLt where not eligible.
+pub struct MatmulTrials {
+    pub all: Candidates,
     /// Those that there is memory for.
-    trials: Vec<(Route, Trial)>,
+    trials: Vec<(MatmulCandidate, Trial)>,
 }
 
-impl Entrants {
-    /// With `spare_bytes`, no trial and no candidate needs more than that beyond the default route's workspace.
-    pub fn new(shape: &Shape, arch: Arch, routes: &[Route], spare_bytes: Option<usize>) -> Result<Self> {
-        let needs = |route| lower(shape, arch, route).map(|lowered| lowered.workspace_bytes);
-        let on_first = |tokens, route| lower_trial(&shape.first_tokens(tokens), arch, route);
+impl MatmulTrials {
+    /// With `spare_bytes`, no trial and no eligible candidate needs more than that beyond the default's workspace.
+    pub fn new(shape: &Shape, arch: Arch, candidates: &[MatmulCandidate], spare_bytes: Option<usize>) -> Result<Self> {
+        let needs = |candidate| lower(shape, arch, candidate).map(|lowered| lowered.workspace_bytes);
+        let on_first = |tokens, candidate| lower_trial(&shape.first_tokens(tokens), arch, candidate);
         let limit = match spare_bytes {
-            Some(spare) => spare + on_first(LEAST_TOKENS, routes[0])?.lowered.workspace_bytes.max(needs(routes[0])?),
+            Some(spare) => {
+                spare + on_first(LEAST_TOKENS, candidates[0])?.lowered.workspace_bytes.max(needs(candidates[0])?)
+            }
             None => usize::MAX,
         };
         let mut roles = Vec::new();
-        for &route in routes {
-            roles.push((route, if needs(route)? <= limit { Role::Candidate } else { Role::Witness }));
+        for &candidate in candidates {
+            roles.push((candidate, if needs(candidate)? <= limit { Role::Eligible } else { Role::Reference }));
         }
-        roles.extend((!routes.contains(&Route::Library)).then_some((Route::Library, Role::Witness)));
-        roles.push((Route::Plain, Role::Judge));
+        roles.extend(
+            (!candidates.contains(&MatmulCandidate::Library)).then_some((MatmulCandidate::Library, Role::Reference)),
+        );
+        roles.push((MatmulCandidate::Plain, Role::SlowReference));
 
         let mut tokens = TRIAL_TOKENS;
         let trials = loop {
             let mut trials = Vec::new();
             let mut crowded = false;
-            for &(route, role) in &roles {
-                let trial = Some(on_first(tokens, route)?).filter(|it| it.lowered.workspace_bytes <= limit);
-                crowded |= trial.is_none() && role == Role::Candidate;
-                trials.extend(trial.map(|trial| (route, trial)));
+            for &(candidate, role) in &roles {
+                let trial = Some(on_first(tokens, candidate)?).filter(|it| it.lowered.workspace_bytes <= limit);
+                crowded |= trial.is_none() && role == Role::Eligible;
+                trials.extend(trial.map(|trial| (candidate, trial)));
             }
             if !crowded || tokens <= LEAST_TOKENS {
                 break trials;
             }
             tokens /= 2;
         };
-        let entrants = roles.iter().map(|(route, role)| Entrant::new(route, *role)).collect();
-        let contest = Contest { entrants, tolerance: AGREEMENT, tokens: shape.first_tokens(tokens).tokens() };
-        Ok(Self { contest, trials })
+        let list = roles.iter().map(|(candidate, role)| Candidate::new(candidate, *role)).collect();
+        let all = Candidates { list, tolerance: AGREEMENT, tokens: shape.first_tokens(tokens).tokens() };
+        Ok(Self { all, trials })
     }
 
     pub fn workspace_bytes(&self) -> usize {
@@ -79,16 +83,16 @@ impl Entrants {
         stream: Raw,
         search: bool,
     ) -> impl Trials<Stop = Error> {
-        OnDevice { entrants: self, current, launcher, addresses, stream, search }
+        OnDevice { prepared: self, current, launcher, addresses, stream, search }
     }
 
     fn get(&self, name: &str) -> Result<&Trial> {
-        let found = self.trials.iter().find(|(route, _)| route.to_string() == name);
+        let found = self.trials.iter().find(|(candidate, _)| candidate.to_string() == name);
         found.map(|(_, trial)| trial).ok_or_else(|| Error::OutOfMemory(name.into()))
     }
 }
 
-/// A refusal or a lack of memory drops one entrant. Any other error ends the contest.
+/// A refusal or a lack of memory drops one candidate. Any other error ends the trials.
 pub fn failure(error: Error) -> Failure<Error> {
     match error {
         Error::Unavailable(cause) => Failure::Skip(Fault::Refused(cause)),
@@ -98,7 +102,7 @@ pub fn failure(error: Error) -> Failure<Error> {
 }
 
 struct OnDevice<'a, 'context> {
-    entrants: &'a Entrants,
+    prepared: &'a MatmulTrials,
     current: &'a Current<'context>,
     launcher: &'a mut Launcher,
     addresses: &'a Addresses,
@@ -108,11 +112,11 @@ struct OnDevice<'a, 'context> {
 
 impl OnDevice<'_, '_> {
     fn rows(&mut self, name: &str) -> Result<Vec<f32>> {
-        let Trial { lowered, out } = self.entrants.get(name)?;
+        let Trial { lowered, out } = self.prepared.get(name)?;
         let (steps, tokens) = (lowered.bind(self.addresses), out.batch * out.rows);
         let count = tokens.min(SAMPLED_ROWS);
         let mut bytes = vec![0; count * out.row_bytes()];
-        // SAFETY: the promise made to `Entrants::on`, and each row lies in `out`.
+        // SAFETY: the promise made to `MatmulTrials::on`, and each row lies in `out`.
         unsafe {
             self.launcher.prepare(self.current, &steps, self.search.then_some(self.stream))?;
             self.launcher.launch(self.current, &steps, self.stream)?;
@@ -131,8 +135,8 @@ impl OnDevice<'_, '_> {
     }
 
     fn milliseconds(&mut self, name: &str) -> Result<f32> {
-        let steps = self.entrants.get(name)?.lowered.bind(self.addresses);
-        // SAFETY: the promise made to `Entrants::on`. The first step only clears the output.
+        let steps = self.prepared.get(name)?.lowered.bind(self.addresses);
+        // SAFETY: the promise made to `MatmulTrials::on`. The first step only clears the output.
         unsafe {
             self.launcher.prepare(self.current, &steps, self.search.then_some(self.stream))?;
             self.current.time(self.stream, || self.launcher.launch(self.current, &steps[1..], self.stream))

@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from lorasafe.engine.cuda.device import route_policy
+from lorasafe.engine.cuda.device import matmul_policy
 from lorasafe.engine.regions import Activate, Branch, GateResidual, Leaf, NormModulate, QkNormRope, Up
 from region_formulas import expect_after, expect_before, expect_leaf
 from weight_formats import format_of
@@ -38,16 +38,16 @@ def require(gpu, matmul="widened", dtype=F16):
 
 
 @contextlib.contextmanager
-def pinned(gpu, route):
-    if route in TILES and gpu.capability < (8, 0):
+def pinned(gpu, candidate):
+    if candidate in TILES and gpu.capability < (8, 0):
         pytest.skip("this GPU stays on cuBLASLt")
-    gpu.pick_routes(route)
-    gpu.take_routed()
+    gpu.pick_matmuls(candidate)
+    gpu.take_chosen()
     try:
         yield
     finally:
-        gpu.pick_routes(route_policy() if gpu.device.type == "cuda" else "default")
-    assert route not in TILES or {each for each, *_ in gpu.take_routed().ran} == {route}
+        gpu.pick_matmuls(matmul_policy() if gpu.device.type == "cuda" else "default")
+    assert candidate not in TILES or {each for each, *_ in gpu.take_chosen().ran} == {candidate}
 
 
 def rotate(rows, group):

@@ -69,9 +69,9 @@ def check(gpu, before, leaf, after, values=None, plain=None, group=256):
 def test_int8_as_stored_at_every_group_size(gpu, group):
     require(gpu, "int8", BF16)
     draw, inputs = Draw(BF16, 1, 3), 32768 if group == 16384 else max(3 * group, 100 if group < 16 else 0)
-    for route, per_output in [("default", True), ("cublaslt", False)]:
+    for candidate, per_output in [("default", True), ("cublaslt", False)]:
         leaf, plain = draw.int8(24, inputs, group, 5, per_output)
-        with pinned(gpu, route):
+        with pinned(gpu, candidate):
             if inputs % 16:  # Such rows are rounded to 16 bits on their way to being padded, unless they come so.
                 check(gpu, draw.rows(inputs), leaf, draw.rows(24), plain=plain, group=group)
             else:
@@ -110,16 +110,16 @@ def test_a_large_gain_on_a_quiet_channel_costs_fp8_nothing(gpu):
 
 
 @each_mode
-@pytest.mark.parametrize("route", ["default", "cublaslt"])
+@pytest.mark.parametrize("candidate", ["default", "cublaslt"])
 @pytest.mark.parametrize("dtype", FLOATS, ids=name)
-def test_every_region(gpu, request, dtype, route, matmul):
+def test_every_region(gpu, request, dtype, candidate, matmul):
     require(gpu, matmul, dtype)
     sizes = itertools.cycle([(2, 19), (3, 1), (1, 7), (2, 3), (1, 3)])
     regions = list(itertools.product(BEFORES if dtype == BF16 else ["plain", "norm"], AFTERS, [dtype, E4M3], [0, 5]))
     for before, after, storage, rank in regions if request.config.getoption("whole") else regions[1::7]:
         draw = Draw(dtype, *next(sizes))
         leaf = draw.leaf(272, 256, storage, rank, matmul, bias=after != "gate")
-        with pinned(gpu, route):
+        with pinned(gpu, candidate):
             check(gpu, draw.before(before, 256), leaf, draw.after(after, 272))
 
 
@@ -196,7 +196,7 @@ def test_short_sums_stay_within_rounding_at_flux2s_width(gpu, storage):
 
 def test_only_16_bit_rows_after_a_norm_get_short_fp8_sums():
     gpu = emulated()
-    gpu.pick_routes("cublaslt")
+    gpu.pick_matmuls("cublaslt")
     for dtype, before, storage in itertools.product([BF16, F32], ["plain", "norm", "gelu_tanh"], [E4M3, BF16]):
         draw = Draw(dtype)
         run(gpu, draw.before(before, 256), draw.leaf(32, 256, storage, matmul="fp8"), draw.rows(32))

@@ -95,7 +95,7 @@ def test_out_of_memory_is_torchs_error_and_the_next_run_works(function, status):
     check(gpu, *region)
 
 
-def test_a_refused_product_leaves_the_residual_for_the_next_route():
+def test_a_refused_product_leaves_the_residual_for_the_next_candidate():
     gpu, draw = emulated(fail_cublasLtMatmul=BLAS_NOT_SUPPORTED), Draw(F16)
     check(gpu, draw.rows(128), draw.leaf(16, 128), draw.after("gate", 16))
     assert gpu.take_notes() == [

@@ -70,7 +70,7 @@ def flux1_block(kind, draw, hidden, make_leaf):
 
 
 @pytest.mark.parametrize(
-    ("storage", "matmul", "route", "without", "with_lora"),
+    ("storage", "matmul", "candidate", "without", "with_lora"),
     [
         (torch.int8, "int8", "128x256", [(5, 50), (9, 58)], [(7, 56), (13, 65)]),
         (E4M3, "fp8", "128x256", [(5, 50), (9, 58)], [(7, 56), (13, 65)]),
@@ -82,11 +82,11 @@ def flux1_block(kind, draw, hidden, make_leaf):
     ],
     ids=str,
 )
-def test_launches_and_bytes_per_block(storage, matmul, route, without, with_lora):
+def test_launches_and_bytes_per_block(storage, matmul, candidate, without, with_lora):
     """For a single block and a stream of a double one: launches, and the bytes that one more token moves, in multiples
     of the hidden width. Those that grow with the rank instead are taken at FLUX.1's width of 3072."""
     gpu = emulated(count_bytes=True)
-    gpu.pick_routes(route)
+    gpu.pick_matmuls(candidate)
 
     def count(kind, rank, hidden, tokens):
         draw = Draw(BF16, 1, tokens)
@@ -102,7 +102,7 @@ def test_launches_and_bytes_per_block(storage, matmul, route, without, with_lora
         return len(launches), sum(launch.bytes for launch in launches)
 
     def figures(kind, rank):
-        tokens = 32 if (matmul, route) == ("int8", "cublaslt") else 3  # Those products run on multiples of 32.
+        tokens = 32 if (matmul, candidate) == ("int8", "cublaslt") else 3  # Those products run on multiples of 32.
         per_token = []
         for hidden in (128, 256):
             (launches, few), (_, more) = count(kind, rank, hidden, tokens), count(kind, rank, hidden, 2 * tokens)
@@ -110,10 +110,10 @@ def test_launches_and_bytes_per_block(storage, matmul, route, without, with_lora
         return launches, (per_token[0] + (per_token[1] - per_token[0]) * 23) / 3072
 
     plain, patched = ([figures(kind, rank) for kind in ("single", "stream")] for rank in (0, 32))
-    print(f"\n{name(storage)}, {matmul}, {route}: {plain} and {patched}")
+    print(f"\n{name(storage)}, {matmul}, {candidate}: {plain} and {patched}")
     for got, expected in zip(plain + patched, without + with_lora, strict=True):
         assert got == (expected[0], pytest.approx(expected[1], abs=0.8))
-    if route != "cublaslt":
+    if candidate != "cublaslt":
         limit = 1.25 if matmul == "widened" else 1.15
         assert all(more <= limit * less for (_, less), (_, more) in zip(plain, patched, strict=True))
         assert matmul != "int8" or (plain[0][1] <= 52 and patched[0][1] <= 58)

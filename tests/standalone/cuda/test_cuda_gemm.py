@@ -99,7 +99,7 @@ def test_offsets_pass_two_to_the_31_elements(gpu):
 @pytest.mark.parametrize("matmul", ["int8", "fp8", "widened"])
 def test_shared_memory_has_no_bank_conflict(tile, matmul):
     gpu, draw = emulated(count_conflicts=True), Draw(BF16)
-    gpu.pick_routes(tile)
+    gpu.pick_matmuls(tile)
     run(gpu, draw.rows(512), draw.leaf(64, 512, rank=32, matmul=matmul), draw.rows(64))
     accesses = [each for each in gpu.shared_accesses if each.kernel.startswith(("gemm", "down"))]
     assert {each.instruction.split(".")[0] for each in accesses if each.main_loop} == {"ldmatrix", "cp"}

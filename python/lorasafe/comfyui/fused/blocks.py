@@ -8,7 +8,7 @@ from typing import Any
 from lorasafe.comfyui.fused import first_use
 from lorasafe.comfyui.fused.context import Context
 from lorasafe.comfyui.fused.family import Family
-from lorasafe.comfyui.fused.runner import BlockRunner, FindLeaf
+from lorasafe.comfyui.fused.runner import BlockRunner, Choose, FindLeaf
 from lorasafe.comfyui.host.swaps import notice_calls
 from lorasafe.fallbacks import Fallback, Reason
 
@@ -16,8 +16,10 @@ from lorasafe.fallbacks import Fallback, Reason
 class BlockRunners:
     """Without a family, or without the compile node's settings in `context`, there are none."""
 
-    def __init__(self, model: Any, context: Context, find_leaf: FindLeaf, family: Family | None) -> None:
-        self._model, self._context, self._find_leaf = model, context, find_leaf
+    def __init__(
+        self, model: Any, context: Context, find_leaf: FindLeaf, family: Family | None, choose: Choose
+    ) -> None:
+        self._model, self._context, self._find_leaf, self._choose = model, context, find_leaf, choose
         self._family = family if context.settings else None
         self._runners: dict[str, BlockRunner] = {}
         self._current: list[BlockRunner] = []
@@ -62,7 +64,8 @@ class BlockRunners:
 
     def _new_runner(self, path: str, block: Any) -> BlockRunner:
         assert self._family is not None
-        runner = BlockRunner(path, block, self._family.type_of(block), self._context, self._find_leaf, first_use.check)
+        block_type = self._family.type_of(block)
+        runner = BlockRunner(path, block, block_type, self._context, self._find_leaf, first_use.check, self._choose)
         leaves = [module for module in block.modules() if hasattr(module, "in_features")]
         if leaves:
             # The MLP's last leaf, and the one before it: the host may multiply by the last one without calling it.

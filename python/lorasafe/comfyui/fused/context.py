@@ -10,7 +10,6 @@ import comfy.model_management
 import torch
 
 from lorasafe import _native
-from lorasafe.comfyui.fused.ways import Ways
 from lorasafe.engine import devices, plans
 from lorasafe.engine.cuda import self_check
 from lorasafe.engine.executor import Executor
@@ -25,7 +24,8 @@ class Context:
     def __init__(self, settings: CompileSettings | None, report: Report) -> None:
         self.settings, self.report = settings, report
         self.executors: set[Executor] = set()
-        self.ways = Ways()
+        self.on_new_executor: Callable[[Executor], None] | None = None
+        """Is told of each executor before the run first uses it."""
         self.chunk_tokens: int | None = None
         """The most tokens that a region takes at a time, where a placement has set that."""
         self.measure_free_bytes: Callable[[torch.device], int] = comfy.model_management.get_free_memory
@@ -54,7 +54,8 @@ class Context:
             return plans.plan(name, modules, block, call, facts, self.settings), None
         if executor not in self.executors:
             self.executors.add(executor)
-            self.ways.meet(executor)
+            if self.on_new_executor:
+                self.on_new_executor(executor)
         facts = plans.Device(str(device), None, executor.kind == "cuda", executor.matmuls())
         plan = plans.plan(name, modules, block, call, facts, self.settings)
         if around:

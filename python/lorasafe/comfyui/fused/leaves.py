@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import MethodType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import comfy.ops
 import torch
@@ -17,7 +17,6 @@ from lorasafe import _native
 from lorasafe.comfyui.fused import inspection
 from lorasafe.comfyui.fused.context import Context
 from lorasafe.comfyui.fused.layer_regions import has_kernels, produce
-from lorasafe.comfyui.fused.ways import Layer
 from lorasafe.comfyui.host.layer_calls import ALONE, Around, call_with
 from lorasafe.comfyui.weights.layouts import Layout, folded_linear, layout_of
 from lorasafe.engine.branch import Packing, Stack, add_branch
@@ -36,9 +35,25 @@ _MOST_INPUTS = 32_768
 """The longest row that the CUDA kernels can quantise. Outside a region, a wider layer keeps the host's matmul."""
 
 
+class Layer(NamedTuple):
+    """A layer that ComfyUI's own code calls and that our matmul could run, at its first call of this size."""
+
+    runner: LeafRunner
+    executor: Executor
+    matmul: str
+    ours: Callable[[Tensor, Around], Tensor]
+    x: Tensor
+    around: Around
+
+
+IsFaster = Callable[[Layer], bool]
+"""Whether our matmul is to run a layer, and not ComfyUI's."""
+
+
 class LeafRunner(inspection.Swapped):
-    def __init__(self, path: str, module: Any, layout: Layout, context: Context) -> None:
+    def __init__(self, path: str, module: Any, layout: Layout, context: Context, is_faster: IsFaster | None) -> None:
         self.path, self.module, self.layout, self.context = path, module, layout, context
+        self._is_faster = is_faster
         self.stack: Stack | None = None
         self.base_weight: AbstractContextManager[Any] = _NO_EXPOSURE
         """Inside it, the module's `weight` does not include the stack."""
@@ -133,7 +148,7 @@ class LeafRunner(inspection.Swapped):
             return None
         call = (DTYPE_NAMES[x.dtype], (), inspection.global_hooks(), inspection.torch_modes(x))
         work = around.input_act or "plain", "store" if around.residual is None else "residual"
-        size = (x.numel() // x.shape[-1] - 1).bit_length()  # The tuner chooses for each power of two.
+        size = (x.numel() // x.shape[-1] - 1).bit_length()  # The autotuner chooses for each power of two.
         key = (call, x.device, type(module).forward, len(vars(module)), work, size)
         if key not in self._sites:
             # This stands for the class's `forward`. Hooks, and whatever wraps it, have their turn around it.
@@ -144,7 +159,7 @@ class LeafRunner(inspection.Swapped):
             if executor and leaf.native:
                 site = self.site(executor, leaf, plan.autotune)
                 layer = Layer(self, executor, leaf.matmul, partial(produce, site), x, around)
-                site = site if self.context.ways.ours_is_faster(layer) else None
+                site = site if self._is_faster is None or self._is_faster(layer) else None
             self._sites[key] = site
         return self._sites[key]
 
@@ -196,8 +211,8 @@ class _Lender:
 class LeafRunners:
     """One runner for each linear layer that we know."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, is_faster: IsFaster | None = None) -> None:
+        self._context, self._is_faster = context, is_faster
         self._by_module: dict[int, LeafRunner] = {}
 
     def find(self, path: str, module: Any) -> LeafRunner | None:
@@ -205,7 +220,7 @@ class LeafRunners:
             return None
         runner = self._by_module.get(id(module))
         if runner is None or runner.layout is not layout:
-            runner = self._by_module[id(module)] = LeafRunner(path, module, layout, self._context)
+            runner = self._by_module[id(module)] = LeafRunner(path, module, layout, self._context, self._is_faster)
         return runner
 
     def close(self) -> None:

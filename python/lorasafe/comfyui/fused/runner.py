@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable
 from contextlib import nullcontext
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +21,6 @@ from lorasafe.comfyui.fused.family import BlockType
 from lorasafe.comfyui.fused.host_block import HostBlock
 from lorasafe.comfyui.fused.leaves import LeafRunner
 from lorasafe.comfyui.fused.modules import UnknownError, class_name, submodule
-from lorasafe.comfyui.fused.ways import Planned
 from lorasafe.comfyui.host import casting
 from lorasafe.comfyui.weights.norms import norm_vector
 from lorasafe.engine.executor import Executor, Spans
@@ -39,23 +38,36 @@ _HELD_SHARE = 8
 """Weights that are held between chunks take at most one part in this many of the free memory."""
 
 
+class Planned(NamedTuple):
+    """A block that could be fused, at its first call in a run."""
+
+    runner: BlockRunner
+    known: HostBlock
+    program: Program
+    plan: ExecutionPlan
+    executor: Executor
+    modules: list[dict[str, Any]]
+    """As `inspection.describe` gives them."""
+    leaves: dict[str, LeafRunner]
+    x: Tensor
+    given: dict[str, Any]
+    """The call's arguments."""
+
+
+Choose = Callable[[Planned, Call], Call]
+"""Returns the call with whatever makes the block's plan follow the autotuner's choice."""
+
+
 class Prepared:
     """A plan, with the modules of one live block bound to it."""
 
-    def __init__(
-        self,
-        runner: BlockRunner,
-        program: Program,
-        plan: ExecutionPlan,
-        executor: Executor,
-        leaves: dict[str, LeafRunner],
-    ) -> None:
+    def __init__(self, planned: Planned) -> None:
+        runner, known, program, plan, executor, _, leaves, _, _ = planned
         self._path, self._block, self._context = runner.path, runner.block, runner.context
         self._plan, self._executor, self._reported = plan, executor, False
         self._vectors = [(name, submodule(self._block, path), part) for name, (path, part) in program.vectors.items()]
         self._activations, self._chunked = program.activations, program.chunked
-        assert runner.type is not None
-        style, home = runner.type.attention, runner.type.host_module
+        style, home = known.type.attention, known.type.host_module
         self._attentions = {name: Attention(it, style, self._block, home) for name, it in program.attentions.items()}
         self._sites = tuple(
             leaves[leaf.path].site(executor, leaf, plan.autotune) if leaf.native else None for leaf in plan.leaves
@@ -125,9 +137,10 @@ class BlockRunner(inspection.Swapped):
         context: Context,
         find_leaf: FindLeaf,
         check: FirstUseCheck,
+        choose: Choose = lambda _, call: call,
     ) -> None:
         self.path, self.block, self.type, self.context = path, block, block_type, context
-        self._find_leaf, self._check = find_leaf, check
+        self.find_leaf, self._check, self._choose = find_leaf, check, choose
         self.previous = vars(block).get("forward")
         """The instance `forward` that this runner covers, if the block has one."""
         self.active = False
@@ -207,7 +220,7 @@ class BlockRunner(inspection.Swapped):
     def _plan(self, call: Call, x: Tensor, variant: Any, chunked: bool, given: dict[str, Any]) -> Prepared | None:
         block, context, known = self.block, self.context, self._known
         modules = dict(block.named_modules(remove_duplicate=False))
-        found = ((path, self._find_leaf(f"{self.path}.{path}", module)) for path, module in modules.items())
+        found = ((path, self.find_leaf(f"{self.path}.{path}", module)) for path, module in modules.items())
         leaves = {path: leaf for path, leaf in found if leaf}
         facts = [
             inspection.describe(path, module, leaves[path].weight_facts() if path in leaves else None)
@@ -232,11 +245,11 @@ class BlockRunner(inspection.Swapped):
             plan, executor = context.plan(self.path, facts, described, call._replace(mismatch=why), x.device)
         if known and program and executor and plan.schedule:
             planned = Planned(self, known, program, plan, executor, facts, leaves, x, given)
-            if (tuned := context.ways.choose(planned, call)) != call:
+            if (tuned := self._choose(planned, call)) != call:
                 plan, executor = context.plan(self.path, facts, described, tuned, x.device)
-        if program is None or executor is None or plan.schedule is None:
+        if known is None or program is None or executor is None or plan.schedule is None:
             assert plan.fallback is not None
             context.report.add_fallback(context.report.host_blocks, plan.fallback, self.path)
             context.debug(self.path, f"left to ComfyUI: {plan.fallback}")
             return None
-        return Prepared(self, program, plan, executor, leaves)
+        return Prepared(Planned(self, known, program, plan, executor, facts, leaves, x, given))

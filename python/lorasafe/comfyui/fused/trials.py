@@ -1,8 +1,9 @@
-"""Runs one live block in each of its ways, for the tuner: its own weights and LoRAs, seeded tokens, no attention."""
+"""Runs one live block as each candidate, for the autotuner: its own weights and LoRAs, seeded tokens, no attention."""
 
 from __future__ import annotations
 
 import functools
+import json
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -18,11 +19,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from lorasafe.comfyui.fused.context import Context
 from lorasafe.comfyui.fused.examples import Draw
 from lorasafe.comfyui.fused.family import Example
-from lorasafe.comfyui.fused.runner import BlockRunner
-from lorasafe.comfyui.fused.ways import Planned, Ways
+from lorasafe.comfyui.fused.runner import BlockRunner, Planned
 from lorasafe.comfyui.host.layer_calls import FORCE_FORWARD
 from lorasafe.comfyui.host.quantised_tensors import leave_input_unquantised
 from lorasafe.comfyui.host.swaps import cover
+from lorasafe.engine.executor import Executor
 from lorasafe.engine.tensors import DTYPE_NAMES
 from lorasafe.engine.tuning import FUSED, HOST_BLOCK, HOST_LEAVES, UNGRAPHED, WITHOUT_LORAS
 from lorasafe.report import Report
@@ -68,11 +69,11 @@ class NoAttention:
         return self.results[key]
 
 
-def set_way_of_leaves(planned: Planned, way: str) -> None:
-    """A layer that is called as a module would still use our matmul for its LoRAs. In the host's ways it must not."""
+def prepare_leaves(planned: Planned, candidate: str) -> None:
+    """A layer that is called as a module would still use our matmul for its LoRAs. ComfyUI's candidates must not."""
     in_program = {leaf.path for leaf in planned.plan.leaves}
     for path, leaf in planned.leaves.items():
-        leaf.may_be_native = way in (FUSED, UNGRAPHED) or (way == HOST_LEAVES and path not in in_program)
+        leaf.may_be_native = candidate in (FUSED, UNGRAPHED) or (candidate == HOST_LEAVES and path not in in_program)
 
 
 class BlockTrials:
@@ -83,36 +84,34 @@ class BlockTrials:
         self._attention = NoAttention()
         self._runners: dict[str, BlockRunner] = {}
         self._progress: Any = None
-        self._tokens = 0
-
-    @property
-    def have_begun(self) -> bool:
-        return self._progress is not None
+        self.tokens = 0
 
     def begin(self, tokens: int, runs: int) -> None:
         self.close()
-        self._tokens, self._progress = tokens, comfy.utils.ProgressBar(runs)
+        self.tokens, self._progress = tokens, comfy.utils.ProgressBar(runs)
         vars(self).pop("_example", None)
 
-    def sample(self, way: str) -> tuple[list[float], float | None]:
+    def sample(self, candidate: str) -> tuple[list[float], float | None]:
         self._attention.results.clear()
-        with memory_errors(way):
+        with memory_errors(candidate):
             # A file's `input_scale` was calibrated on real tokens. If it clipped ours, the host would be no reference.
             with ExitStack() as undo:
-                set_way_of_leaves(self._planned, way)
+                prepare_leaves(self._planned, candidate)
                 hosts = (leaf.module for leaf in self._planned.leaves.values() if not leaf.may_be_native)
                 widened = sum(leave_input_unquantised(undo, layer) for layer in hosts)
-                results, seconds = self._run(way)
+                results, seconds = self._run(candidate)
             values = sampled_rows(results)
             del results
-            for _ in range(_RUNS_BEFORE_A_GRAPH if way == FUSED and _has_graphs(self._planned) else min(widened, 1)):
-                self._run(way)
-        # A GPU's first run compiles, and holds the contests of its matmuls.
+            for _ in range(
+                _RUNS_BEFORE_A_GRAPH if candidate == FUSED and _has_graphs(self._planned) else min(widened, 1)
+            ):
+                self._run(candidate)
+        # A GPU's first run compiles, and runs the trials of its matmuls.
         return values, seconds if self._planned.executor.kind == "cpu" and not widened else None
 
-    def seconds(self, way: str) -> float:
-        with memory_errors(way):
-            return self._run(way)[1]
+    def seconds(self, candidate: str) -> float:
+        with memory_errors(candidate):
+            return self._run(candidate)[1]
 
     def close(self) -> None:
         while self._runners:
@@ -123,45 +122,61 @@ class BlockTrials:
     @functools.cached_property
     def _example(self) -> Example:
         known, x = self._planned.known, self._planned.x
-        draw = QuickDraw(known.namespace, x.device, x.dtype, batch=1, tokens=self._tokens)
+        draw = QuickDraw(known.namespace, x.device, x.dtype, batch=1, tokens=self.tokens)
         example = known.type.example(draw, known.type.sizes(known.block), known.type.plain_variant)
         example.arguments["transformer_options"]["optimized_attention_override"] = self._attention
         for stream in {id(stream): stream for stream in example.streams}.values():
             stream.mul_(_STREAM_SCALE)
         return example
 
-    def _run(self, way: str) -> tuple[list[Tensor], float]:
+    def _run(self, candidate: str) -> tuple[list[Tensor], float]:
         comfy.model_management.throw_exception_if_processing_interrupted()
         self._progress.update(1)
         planned, results = self._planned, []
         copies = {id(stream): stream.clone() for stream in self._example.streams}
         arguments = tree_map_only(Tensor, lambda x: copies.get(id(x), x), self._example.arguments)
         block = planned.known.block
-        on_host = way in (HOST_BLOCK, WITHOUT_LORAS)
-        forward = functools.partial(type(block).forward, block) if on_host else self._runner(way)
-        set_way_of_leaves(planned, way)
+        on_host = candidate in (HOST_BLOCK, WITHOUT_LORAS)
+        forward = functools.partial(type(block).forward, block) if on_host else self._runner(candidate)
+        prepare_leaves(planned, candidate)
         with ExitStack() as undo:
-            if way == WITHOUT_LORAS:
+            if candidate == WITHOUT_LORAS:
                 _set_patches_aside(undo, planned)
             seconds = planned.executor.seconds(lambda: results.append(forward(**arguments)))
-        if not on_host and (reasons := self._runners[way].context.report.host_blocks):
+        if not on_host and (reasons := self._runners[candidate].context.report.host_blocks):
             raise RuntimeError(f"the example does not fit this block: {', '.join(reasons)}")
         return [result for result in tree_leaves(results) if isinstance(result, Tensor)], seconds
 
-    def _runner(self, way: str) -> BlockRunner:
+    def _runner(self, candidate: str) -> BlockRunner:
         """A second runner of the same block and leaves, with a report of its own."""
-        if way not in self._runners:
+        if candidate not in self._runners:
             live, leaves = self._planned.runner, {id(leaf.module): leaf for leaf in self._planned.leaves.values()}
             context = Context(live.context.settings, Report())
-            context.ways, context.chunk_tokens = Ways(way), self._tokens if self._planned.program.chunked else None
-            runner = BlockRunner(live.path, live.block, live.type, context, lambda _, it: leaves.get(id(it)), _passes)
+            context.chunk_tokens = self.tokens if self._planned.program.chunked else None
+            runner = BlockRunner(
+                live.path,
+                live.block,
+                live.type,
+                context,
+                find_leaf=lambda _, module: leaves.get(id(module)),
+                check=lambda *_: None,  # Each candidate is checked against ComfyUI's block in any case.
+                choose=lambda _, call: call._replace(candidate=candidate),
+            )
             runner.previous, runner.active = live.previous, True
-            self._runners[way] = runner
-        return self._runners[way]
+            self._runners[candidate] = runner
+        return self._runners[candidate]
 
 
-def kind_of(planned: Planned, settings: CompileSettings, rank: int) -> dict[str, Any]:
-    """A `Kind` of the same file. `rank` is the largest summed rank of a layer's LoRAs in the model."""
+def question(executor: Executor, settings: CompileSettings, kind: dict[str, Any], work: dict[str, Any]) -> str:
+    """A `Kind` and a `Work` of the same file, as JSON, with the fields that the device and the settings decide."""
+    host_allowed = not settings.fullgraph and settings.engine != "rust"
+    threads = torch.get_num_threads() if executor.kind == "cpu" else None
+    kind = kind | {"host_allowed": host_allowed, "circumstances": executor.circumstances()}
+    return json.dumps([kind, work | {"threads": threads, "thorough": settings.mode == "max-autotune"}])
+
+
+def kind_of(planned: Planned, rank: int) -> dict[str, Any]:
+    """`rank` is the largest summed rank of a layer's LoRAs in the model."""
     known = planned.known
     matmuls = {leaf.path: leaf.matmul for leaf in planned.plan.leaves if leaf.native}
     weights = {module["path"]: module["weight"] for module in planned.modules if module["weight"]}
@@ -178,19 +193,14 @@ def kind_of(planned: Planned, settings: CompileSettings, rank: int) -> dict[str,
         "graphs": _has_graphs(planned),
         "chunked": planned.program.chunked,
         "lone": False,
-        "host_allowed": not settings.fullgraph and settings.engine != "rust",
-        "circumstances": planned.executor.circumstances(),
     }
 
 
-def work_of(planned: Planned, tokens: int, blocks: int, thorough: bool, room: int | None) -> dict[str, Any]:
-    """A `Work` of the same file."""
+def work_of(planned: Planned, tokens: int, blocks: int, room: int | None) -> dict[str, Any]:
     by_stream = Counter[str]()
     for leaf in planned.program.leaves:
         by_stream[leaf.stream] += leaf.inputs * leaf.outputs
-    threads = torch.get_num_threads() if planned.executor.kind == "cpu" else None
-    sizes = {"tokens": tokens, "weights": max(by_stream.values(), default=1), "blocks": blocks}
-    return sizes | {"threads": threads, "thorough": thorough, "room": room}
+    return {"tokens": tokens, "weights": max(by_stream.values(), default=1), "blocks": blocks, "room": room}
 
 
 def sampled_rows(results: list[Tensor]) -> list[float]:
@@ -200,10 +210,6 @@ def sampled_rows(results: list[Tensor]) -> list[float]:
 
 def _has_graphs(planned: Planned) -> bool:
     return any(leaf.capture != "never" for leaf in planned.plan.leaves)
-
-
-def _passes(*_: Any) -> None:
-    """No first-use check: the contest holds each way to the host's block."""
 
 
 def _set_patches_aside(undo: ExitStack, planned: Planned) -> None:
@@ -216,11 +222,11 @@ def _set_patches_aside(undo: ExitStack, planned: Planned) -> None:
 
 
 @contextmanager
-def memory_errors(way: str) -> Iterator[None]:
-    """Rust drops a way on `MemoryError` for good. One full moment must not do that to the default."""
+def memory_errors(candidate: str) -> Iterator[None]:
+    """Rust drops a candidate on `MemoryError` for good. One full moment must not do that to the default."""
     try:
         yield
     except torch.OutOfMemoryError as error:
-        if way == FUSED:
+        if candidate == FUSED:
             raise
         raise MemoryError(str(error)) from None

@@ -1,4 +1,4 @@
-"""Memory that is allocated inside a block and outlives it, such as packed factors, a cache or a tuner's buffers.
+"""Memory that is allocated inside a block and outlives it, such as packed factors, a cache or the autotuner's buffers.
 
 ComfyUI's allocation planner records what each block allocates and reuses that memory for the next. It aborts the
 process if any of it is still held. Hosts without a planner need nothing.

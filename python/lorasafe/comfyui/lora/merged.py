@@ -66,7 +66,9 @@ def report_skipped(patcher: Any, report: Report, keys: Iterable[str]) -> None:
 def report_rounding(patcher: Any, report: Report) -> None:
     """Warns if any merged layer is stored in 8 bits or fewer."""
     paths = set().union(*(paths for reason, paths in report.merged.items() if reason != Report.READ_DIRECTLY))
-    report.rounded &= report.merged.get(Report.READ_DIRECTLY, set())  # The others were read only in a tuner's trial.
+    report.rounded &= report.merged.get(
+        Report.READ_DIRECTLY, set()
+    )  # The others were read only in the autotuner's trial.
     report.rounded |= {path for path in paths if merging_rounds(patcher, PREFIX + path)}
 
 

@@ -14,7 +14,7 @@ import torch
 
 from lorasafe.comfyui.fused import inspection
 from lorasafe.comfyui.fused.context import Context
-from lorasafe.comfyui.fused.leaves import LeafRunner, LeafRunners
+from lorasafe.comfyui.fused.leaves import IsFaster, LeafRunner, LeafRunners
 from lorasafe.comfyui.host.layer_calls import FORCE_FORWARD, innermost_forward
 from lorasafe.comfyui.host.swaps import cover, restore
 from lorasafe.comfyui.lora.exposure import Copies, Exposure
@@ -33,7 +33,7 @@ def compute_dtype(patcher: Any) -> torch.dtype:
 class Layers:
     """The patches act between `show` and `hide`. Otherwise the layers compute what their stored weights say."""
 
-    def __init__(self, patcher: Any, taken: Taken, context: Context, native: bool) -> None:
+    def __init__(self, patcher: Any, taken: Taken, context: Context, is_faster: IsFaster, native: bool) -> None:
         """`patcher` has loaded its model. Without `native`, every matmul is the host's."""
         model, self._report, self._widened = patcher.model.diffusion_model, context.report, taken.widened
         self._model, self._patcher, self._native = model, patcher, native
@@ -43,7 +43,7 @@ class Layers:
         self._copies = Copies()
         self._levels: Levels | None = None
         self._shown = False
-        self.runners = LeafRunners(context)
+        self.runners = LeafRunners(context, is_faster)
         self.called: list[LeafRunner] = []
         """The leaves that need our `forward` when code other than a region calls them."""
         self.exposures: dict[str, Exposure] = {}

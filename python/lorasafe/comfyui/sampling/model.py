@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from lorasafe.comfyui import families
+from lorasafe.comfyui.fused.autotuner import Autotuner
 from lorasafe.comfyui.fused.blocks import BlockRunners
 from lorasafe.comfyui.fused.context import Context
 from lorasafe.comfyui.fused.family import Family
 from lorasafe.comfyui.fused.runner import BlockRunner
-from lorasafe.comfyui.fused.tuner import Tuner
 from lorasafe.comfyui.host import caches, methods, patcher_calls
 from lorasafe.comfyui.host.swaps import cover, restore
 from lorasafe.comfyui.lora import merged
@@ -56,14 +56,13 @@ class ModelRunner:
         """`patcher` has loaded its model. On the torch engine, `traced_on` has the layers that a placement moved."""
         self._base, self._taken, self._schedule, self._context = patcher.model, taken, schedule, context
         self._ownership = Ownership(self._base, is_ours, taken.has_patches)
-        self._layers = Layers(patcher, taken, context, native=traced_on is None)
+        model = self._base.diffusion_model
+        family, rank = families.of(model), max((stack.rank for stack in taken.stacks.values()), default=0)
+        self._autotuner = Autotuner(context, model, family, rank, getattr(patcher, "notices_offloading", False))
+        self._layers = Layers(patcher, taken, context, self._autotuner.ours_is_faster, native=traced_on is None)
         if hasattr(patcher, "get_free_memory"):  # It counts what dynamic VRAM would give back.
             context.measure_free_bytes = patcher.get_free_memory
-        model = self._base.diffusion_model
-        family, find_leaf = families.of(model), self._layers.runners.find
-        self._blocks = BlockRunners(model, context, find_leaf, family)
-        context.ways = tuner = Tuner(context, model, family, find_leaf, getattr(patcher, "notices_offloading", False))
-        tuner.rank = max((stack.rank for stack in taken.stacks.values()), default=0)
+        self._blocks = BlockRunners(model, context, self._layers.runners.find, family, self._autotuner.choose)
         self._patched_blocks = unused.Blocks(model, taken.stacks, (family or Family).optional_layers)
         self._traced = None
         if traced_on is not None:
@@ -138,7 +137,7 @@ class ModelRunner:
         self._undo.close()
         self._layers.close()
         self._blocks.close()
-        self._context.ways.close()
+        self._autotuner.close()
         self._forward = self._apply_model = self._traced = self._ranges = None
         for executor in self._context.executors:
             for line in executor.take_notes():

@@ -1,32 +1,26 @@
-"""Describes an attention call to Rust, and runs the trials that Rust asks for."""
+"""Describes an attention call to the autotuner, and runs the trials that it asks for."""
 
 from __future__ import annotations
 
 import functools
+import json
 import time
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lorasafe import _native
+from lorasafe.engine import tuning
 from lorasafe.engine.attention import kernels
+from lorasafe.engine.executor import processor
 
-TIMED_RUNS = 3
 CHECKED_QUERIES = 32
-_NO_MEMORY = "out of memory"
-
-
-class Call(NamedTuple):
-    hardware: str
-    ordinal: int
-    capability: int
-    dtype: str
-    shapes: tuple[tuple[int, ...], ...]
-    masked: bool
-    exact_only: bool
+_MOST_DECISIONS = 1024
+_decisions: dict[tuple[Any, ...], tuple[str | None, str]] = {}
+"""For each exact kind of call that this process has checked."""
 
 
 class Attention(NamedTuple):
@@ -45,12 +39,6 @@ class Attention(NamedTuple):
         return kernels.KERNELS[kernel].run(q, k, v, mask, self.scale)
 
 
-@functools.cache
-def chooser() -> _native.AttentionChooser:
-    """One for the process: a trial's outcome does not depend on the model."""
-    return _native.AttentionChooser(kernels.available())
-
-
 def choose(
     name: str, attention: Attention, exact_only: bool = False, may_cancel: Callable[[], None] = lambda: None
 ) -> tuple[str | None, str]:
@@ -61,65 +49,84 @@ def choose(
     q, k, v, mask, _ = attention
     if mask is not None and mask.dtype not in (torch.bool, q.dtype):
         return None, f"{name} takes no {mask.dtype} mask beside {q.dtype}"
-    dtype = str(q.dtype).removeprefix("torch.") if q.dtype == k.dtype == v.dtype else "mixed"
-    call = Call(*_hardware(q.device), dtype, (q.shape, k.shape, v.shape), mask is not None, exact_only)
-    kernel, candidates, reason = chooser().plan(name, call)
-    if candidates:
-        expected = _reference(attention)
-        if not expected.isfinite().all():  # No kernel is to blame, so nothing is remembered.
-            return None, "the inputs are not finite, so no back end could be checked"
-        trials = []
-        for each in candidates:
-            may_cancel()
-            trials.append((each, _trial(each, attention, expected, timed=len(candidates) > 1)))
-        # Beside exact kernels, the lossy one is timed for advice alone.
-        usable = [outcome for each, outcome in trials if each != "comfy_kitchen_int8" or each == name]
-        if _NO_MEMORY in usable and all(isinstance(outcome, str) for outcome in usable):
-            raise torch.OutOfMemoryError(f"attention: there is not enough memory for {name}")  # Nothing is remembered.
-        kernel, _, reason = chooser().record(name, call, trials)
-    return kernel, reason
+    key = name, q.device, q.dtype, k.dtype, v.dtype, q.shape, k.shape, v.shape, mask is None, exact_only
+    if decision := _decisions.get(key):
+        return decision
+    device, hardware = _hardware(q.device)
+    call = {
+        "wanted": None if name == "auto" else name,
+        "installed": kernels.available(),
+        "timed": tuning.is_on(),
+        "hardware": hardware,
+        "dtype": str(q.dtype).removeprefix("torch.") if q.dtype == k.dtype == v.dtype else None,
+        "shapes": (q.shape, k.shape, v.shape),
+        "masked": mask is not None,
+        "exact_only": exact_only,
+    }
+    autotuner = tuning.autotuner(f"{device}, torch {torch.__version__}", tuning.cache("choices"))
+    try:
+        decision = autotuner.choose_attention(json.dumps(call), _Trials(attention, may_cancel))
+    except FloatingPointError:  # No kernel is to blame, so nothing is remembered.
+        return None, "the inputs are not finite, so no back end could be checked"
+    except MemoryError:
+        raise torch.OutOfMemoryError(f"attention: there is not enough memory for {name}") from None
+    if len(_decisions) >= _MOST_DECISIONS:
+        _decisions.clear()
+    return _decisions.setdefault(key, decision)
 
 
-@functools.cache
-def _hardware(device: torch.device) -> tuple[str, int, int]:
-    if device.type == "cuda" and torch.version.hip is None:
-        major, minor = torch.cuda.get_device_capability(device)
-        return "nvidia", device.index, 10 * major + minor
-    return device.type, device.index or 0, 0
+def _hardware(device: torch.device) -> tuple[str, object]:
+    """The device's name, and its `Hardware` of `rust/core/src/tune/attention.rs`."""
+    if device.type != "cuda":
+        return (processor(), "cpu") if device.type == "cpu" else (device.type, "other")
+    gpu = torch.cuda.get_device_properties(device)
+    return gpu.name, "other" if torch.version.hip else {"nvidia": 10 * gpu.major + gpu.minor}
 
 
 def _sample(tensor: Tensor, queries: bool) -> Tensor:
-    """The first and last head in float64; of the queries, a spread that includes the last, where tails go wrong."""
-    heads, tokens = tensor.shape[1:3]
+    """The first and last head of the first and last sequence, in float64.
+
+    Of the queries, a spread that includes the last, where tails go wrong.
+    """
+    batch, heads, tokens = tensor.shape[:3]
     if queries:
         tensor = tensor[:, :, torch.linspace(0, tokens - 1, min(tokens, CHECKED_QUERIES), device="cpu").long()]
-    return tensor[:, :: max(heads - 1, 1)].cpu().double()
+    return tensor[:: max(batch - 1, 1), :: max(heads - 1, 1)].cpu().double()
 
 
-def _reference(attention: Attention) -> Tensor:
-    q, k, v, mask, scale = attention
-    scores = _sample(q, queries=True) @ _sample(k, queries=False).mT * scale
-    if mask is not None:
-        sampled = _sample(mask, queries=True)
-        scores += sampled.log() if mask.dtype == torch.bool else sampled
-    return scores.softmax(-1) @ _sample(v, queries=False)
+class _Trials:
+    """The `Trials` of `rust/core/src/tune/candidates.rs`."""
 
+    def __init__(self, attention: Attention, may_cancel: Callable[[], None]) -> None:
+        self._attention, self._may_cancel = attention, may_cancel
 
-def _trial(kernel: str, attention: Attention, expected: Tensor, timed: bool) -> tuple[float, float] | str:
-    """Seconds and relative error, or what the kernel raised."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # torch warns once for each kernel that we switched off.
-            got = _sample(attention.run(kernel), queries=True)
-        error = float((got - expected).norm() / expected.norm().clamp_min(1e-30))
-        return (min(_seconds(kernel, attention) for _ in range(TIMED_RUNS)) if timed else 0.0), error
-    except torch.OutOfMemoryError:
-        return _NO_MEMORY
-    except Exception as failure:  # Other packages refuse a call with any type, from ImportError to AssertionError.
-        return str(failure).strip().partition("\n")[0] or type(failure).__name__
+    def sample(self, name: str) -> tuple[list[float], None]:
+        if not self._reference.isfinite().all():
+            raise FloatingPointError
+        values = self._run(name, lambda it: _sample(it, queries=True)) if name in kernels.KERNELS else self._reference
+        return values.flatten().tolist(), None
 
+    def seconds(self, name: str) -> float:
+        start = time.perf_counter()
+        self._run(name, lambda output: output[0, 0, 0, 0].cpu())  # Reading a value waits for the device.
+        return time.perf_counter() - start
 
-def _seconds(kernel: str, attention: Attention) -> float:
-    start = time.perf_counter()
-    attention.run(kernel)[0, 0, 0, 0].item()  # Reading a value waits for the device.
-    return time.perf_counter() - start
+    @functools.cached_property
+    def _reference(self) -> Tensor:
+        q, k, v, mask, scale = self._attention
+        scores = _sample(q, queries=True) @ _sample(k, queries=False).mT * scale
+        if mask is not None:
+            sampled = _sample(mask, queries=True)
+            scores += sampled.log() if mask.dtype == torch.bool else sampled
+        return scores.softmax(-1) @ _sample(v, queries=False)
+
+    def _run(self, kernel: str, read: Callable[[Tensor], Tensor]) -> Tensor:
+        self._may_cancel()
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # torch warns once for each kernel that we switched off.
+                return read(self._attention.run(kernel))
+        except torch.OutOfMemoryError:
+            raise MemoryError from None
+        except Exception as error:  # Other packages refuse a call with any type, from ImportError to AssertionError.
+            raise _native.UnavailableError(str(error).strip().partition("\n")[0] or type(error).__name__) from None

@@ -1,4 +1,4 @@
-"""How to find and call each back end. `rust/core/src/attention.rs` says which calls each one serves.
+"""How to find and call each back end. `rust/core/src/tune/attention.rs` says which calls each one serves.
 
 Every kernel takes and returns `[batch, heads, tokens, head size]`. Several heads of q may share one of k and v.
 """

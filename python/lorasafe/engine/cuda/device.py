@@ -16,7 +16,7 @@ from lorasafe.engine.cuda import discovery
 from lorasafe.engine.executor import Executor
 
 _Key = TypeVar("_Key")
-_ROUTE_NAMES = {
+_CANDIDATE_NAMES = {
     "cublaslt": "cuBLASLt",
     "cublaslt_folded": "cuBLASLt with the LoRA folded in",
     "cublaslt_separate": "cuBLASLt with the LoRA apart",
@@ -35,13 +35,13 @@ class Events(NamedTuple):
     """Each distinct cause of a failed capture. Such a region runs as plain launches."""
 
 
-class Routed(NamedTuple):
+class ChosenMatmuls(NamedTuple):
     """How matmuls ran."""
 
     ran: list[tuple[str, int, int]]
-    """Each route, with the inputs and outputs of a leaf that took it."""
+    """Each candidate, with the inputs and outputs of a leaf that took it."""
     dropped: list[tuple[tuple[str, str], int, int]]
-    """The same for each route that was wrong, was refused or lacked memory, and so did not run, with why."""
+    """The same for each candidate that was wrong, was refused or lacked memory, and so did not run, with why."""
     lowered: int
     """How many regions were of a new shape."""
 
@@ -55,7 +55,7 @@ class CudaExecutor(Executor):
         super().__init__(gpu.backend(), device)
         self._gpu = gpu
         self.capability = gpu.capability()
-        self._routed = Routed([], [], 0)
+        self._chosen = ChosenMatmuls([], [], 0)
         self._events = Events(0, 0, 0, [])
 
     def before_launch(self) -> None:
@@ -79,12 +79,12 @@ class CudaExecutor(Executor):
             earlier.failures + failures,
         )
 
-    def pick_routes(self, policy: str, choices: str | None = None) -> None:
+    def pick_matmuls(self, policy: str, choices: str | None = None) -> None:
         """`timed` lets the device pick, and keeps its choices in the folder `choices`. `default` does not.
 
-        The name of a route, such as `cublaslt`, `128x128` or `plain`, pins that.
+        The name of a candidate, such as `cublaslt`, `128x128` or `plain`, pins that.
         """
-        self._gpu.pick_routes(policy, choices)
+        self._gpu.pick_matmuls(policy, choices)
 
     def begin_run(self, thorough: bool, placed: bool) -> None:
         self._gpu.begin_run(thorough, placed)
@@ -95,34 +95,37 @@ class CudaExecutor(Executor):
     def circumstances(self) -> str:
         return "f16 sums" * f16_sums()
 
-    def take_routed(self) -> Routed:
+    def take_chosen(self) -> ChosenMatmuls:
         """How matmuls have run since the last call."""
-        earlier, self._routed = self._routed, Routed([], [], 0)
-        ran, dropped, lowered = self._gpu.take_routed()
-        return Routed(sorted({*earlier.ran, *ran}), sorted({*earlier.dropped, *dropped}), earlier.lowered + lowered)
+        earlier, self._chosen = self._chosen, ChosenMatmuls([], [], 0)
+        ran, dropped, lowered = self._gpu.take_chosen()
+        return ChosenMatmuls(
+            sorted({*earlier.ran, *ran}), sorted({*earlier.dropped, *dropped}), earlier.lowered + lowered
+        )
 
     @contextlib.contextmanager
     def unreported(self) -> Iterator[None]:
-        earlier = self.take_events(), self.take_routed()
+        earlier = self.take_events(), self.take_chosen()
         try:
             yield
         finally:
             self.take_events()
-            self.take_routed()
-            self._events, self._routed = earlier
+            self.take_chosen()
+            self._events, self._chosen = earlier
 
     def take_notes(self) -> list[str]:
-        events, routed = self.take_events(), self.take_routed()
+        events, chosen = self.take_events(), self.take_chosen()
         notes = [f"CUDA graph replays of qkv layers: {events.replays}"] if events.replays else []
-        notes += [f"matmuls on {route_name(route)}: {sizes}" for route, sizes in _sizes_by(routed.ran)]
+        notes += [f"matmuls on {candidate_name(candidate)}: {sizes}" for candidate, sizes in _sizes_by(chosen.ran)]
         notes += [
-            f"{route_name(route)} did not run at {sizes}: {why}" for (route, why), sizes in _sizes_by(routed.dropped)
+            f"{candidate_name(candidate)} did not run at {sizes}: {why}"
+            for (candidate, why), sizes in _sizes_by(chosen.dropped)
         ]
         return notes + [f"a CUDA graph could not be captured, and plain launches ran: {why}" for why in events.failures]
 
 
-def route_name(route: str) -> str:
-    return _ROUTE_NAMES.get(route, f"our kernel in {route} tiles")
+def candidate_name(candidate: str) -> str:
+    return _CANDIDATE_NAMES.get(candidate, f"our kernel in {candidate} tiles")
 
 
 def _sizes_by(entries: Sequence[tuple[_Key, int, int]]) -> list[tuple[_Key, str]]:
@@ -135,8 +138,8 @@ def f16_sums() -> bool:
     return getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)  # From torch 2.7.
 
 
-def route_policy() -> str:
-    """The device picks each route, unless the environment pins the defaults."""
+def matmul_policy() -> str:
+    """The autotuner picks each matmul, unless the environment pins the defaults."""
     return "timed" if tuning.is_on() else "default"
 
 
@@ -154,5 +157,5 @@ def _start(paths: discovery.Paths, ordinal: int) -> CudaExecutor:
         gpu = _native.CudaDevice(paths, ordinal, tuning.cache("kernels"))
     except MemoryError as error:
         raise torch.OutOfMemoryError(str(error)) from None
-    gpu.pick_routes(route_policy(), tuning.cache("choices"))
+    gpu.pick_matmuls(matmul_policy(), tuning.cache("choices"))
     return CudaExecutor(gpu, torch.device("cuda", ordinal))

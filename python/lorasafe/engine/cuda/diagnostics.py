@@ -21,7 +21,7 @@ MODEL_KERNELS = (
     "finish<Bf16, Complete, QkNormRope>",
     "finish<Bf16, Complete, GateResidual>",
 )
-"""All that FLUX.1 needs in bf16, with fp8 or bf16 weights and with LoRAs, on the default routes."""
+"""All that FLUX.1 needs in bf16, with fp8 or bf16 weights and with LoRAs, on the default candidates."""
 
 
 class Library(NamedTuple):

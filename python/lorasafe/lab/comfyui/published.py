@@ -1,9 +1,8 @@
-"""Holds the tuner's contest on a new block of a family, at its published width, with seeded weights."""
+"""Runs the autotuner's trials on a new block of a family, at its published width, with seeded weights."""
 
 from __future__ import annotations
 
 import importlib
-import json
 from contextlib import closing
 from typing import Any
 
@@ -14,9 +13,8 @@ from lorasafe.comfyui.fused import first_use
 from lorasafe.comfyui.fused.context import Context
 from lorasafe.comfyui.fused.family import Family
 from lorasafe.comfyui.fused.leaves import LeafRunners
-from lorasafe.comfyui.fused.runner import BlockRunner
-from lorasafe.comfyui.fused.trials import BlockTrials, QuickDraw, kind_of, work_of
-from lorasafe.comfyui.fused.ways import Planned, Ways
+from lorasafe.comfyui.fused.runner import BlockRunner, Planned
+from lorasafe.comfyui.fused.trials import BlockTrials, QuickDraw, kind_of, question, work_of
 from lorasafe.engine.plans import Call
 from lorasafe.engine.tuning import Choice
 from lorasafe.report import Report
@@ -29,22 +27,8 @@ class LackedError(Exception):
     """This ComfyUI cannot run the family's blocks, or we cannot fuse them here."""
 
 
-class _Contest(Ways):
-    """Holds the contest when the block is planned. It has the budget of `max-autotune`, and stores nothing."""
-
-    outcome: tuple[str, Choice] | None = None
-
-    def choose(self, planned: Planned, call: Call) -> Call:
-        kind = kind_of(planned, CompileSettings(), rank=0)
-        work = work_of(planned, TOKENS[planned.executor.kind], blocks=1, thorough=True, room=None)
-        with closing(BlockTrials(planned, alike=lambda: 1)) as trials:
-            choice = Choice(*_native.BlockTuner("", None).choose(json.dumps([kind, work]), trials))
-        self.outcome = f"{kind['block']} in {kind['dtype']}", choice
-        return call
-
-
 @torch.inference_mode()
-def contest(family: Family, device: torch.device, sizes: Any = None) -> tuple[str, Choice]:
+def try_out(family: Family, device: torch.device, sizes: Any = None) -> tuple[str, Choice]:
     """What was timed, in words, and the outcome. `sizes` replace the published ones."""
     block_type = family.block_types[0]
     module, _, name = block_type.host_class.rpartition(".")
@@ -59,12 +43,22 @@ def contest(family: Family, device: torch.device, sizes: Any = None) -> tuple[st
     block = block_type.build(draw, sizes)
     first_use.seed_weights(block, set(), draw)
 
-    context, ways = Context(CompileSettings(), Report()), _Contest()
-    context.ways = ways
-    runner = BlockRunner("block", block.to(device), block_type, context, LeafRunners(context).find, first_use.check)
+    def choose(planned: Planned, call: Call) -> Call:
+        """With the budget of `max-autotune`. Nothing is stored."""
+        kind, work = kind_of(planned, rank=0), work_of(planned, TOKENS[planned.executor.kind], blocks=1, room=None)
+        asked = question(planned.executor, CompileSettings(mode="max-autotune"), kind, work)
+        with closing(BlockTrials(planned, alike=lambda: 1)) as trials:
+            choice = Choice(*_native.Autotuner("", None).choose(asked, trials))
+        outcomes.append((f"{kind['block']} in {kind['dtype']}", choice))
+        return call
+
+    outcomes: list[tuple[str, Choice]] = []
+    context = Context(CompileSettings(), Report())
+    find_leaf = LeafRunners(context).find
+    runner = BlockRunner("block", block.to(device), block_type, context, find_leaf, first_use.check, choose)
     runner.active = True
     with closing(runner):
         runner(**block_type.example(draw, sizes, block_type.plain_variant).arguments)
-    if ways.outcome is None:
+    if not outcomes:
         raise LackedError(", ".join(context.report.host_blocks))
-    return ways.outcome
+    return outcomes[-1]

@@ -6,7 +6,7 @@ use super::fallback::Fallback;
 use crate::dtype::WeightFormat;
 use crate::leaf::Matmul;
 use crate::program::Program;
-use crate::tune::blocks::Way;
+use crate::tune::blocks::BlockCandidate;
 
 /// One call of a block, or of a leaf outside any region.
 #[derive(Debug, Clone, Deserialize)]
@@ -69,11 +69,11 @@ pub struct Call {
     pub global_hooks: bool,
     /// Autograd or autocast is on.
     pub torch_modes: bool,
-    /// Why the first-use check failed, or why the tuner has left the block to the host.
+    /// Why the first-use check failed, or why the autotuner has left the block to the host.
     pub mismatch: Option<Fallback>,
-    /// How the tuner has the leaves of a fused block run.
+    /// How the autotuner has the leaves of a fused block run.
     #[serde(default)]
-    pub way: Way,
+    pub candidate: BlockCandidate,
 }
 
 #[derive(Debug, Clone, Deserialize)]

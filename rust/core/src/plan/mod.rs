@@ -14,7 +14,7 @@ use crate::backend::Capture;
 use crate::dtype::DType;
 use crate::leaf::Matmul;
 use crate::program::{Program, Runner, Schedule};
-use crate::tune::blocks::Way;
+use crate::tune::blocks::BlockCandidate;
 use crate::{Error, Result};
 
 #[derive(Debug, Clone, Default, Serialize)]
@@ -96,7 +96,8 @@ fn plan_regions(
     for &(path, role) in &leaves {
         let (module, around) = (tree.find(path), whole.iter().find(|whole| is_within(path, whole)));
         let obstacle = module.and_then(leaf_obstacle).or_else(|| tree.obstacle_within(around?));
-        let obstacle = obstacle.or_else(|| (call.way == Way::HostLeaves).then(|| Reason::Slower.alone()));
+        let obstacle =
+            obstacle.or_else(|| (call.candidate == BlockCandidate::HostLeaves).then(|| Reason::Slower.alone()));
         let native = settings.targets(role) && obstacle.is_none() && around.is_none();
         let weight = module.and_then(|module| module.weight.as_ref()).filter(|_| native);
         plan.leaves.push(LeafPlan {
@@ -104,7 +105,7 @@ fn plan_regions(
             native: weight.is_some(),
             matmul: weight.map_or(Matmul::Widened, |weight| targets::matmul(settings.matmul, weight, device)),
             capture: weight
-                .filter(|_| call.way == Way::Fused)
+                .filter(|_| call.candidate == BlockCandidate::Fused)
                 .map_or(Capture::Never, |_| settings.capture(role, device)),
             around: BARE,
             fallback: obstacle.filter(|_| settings.targets(role)),

@@ -1,12 +1,12 @@
-//! The ways to run a kind of block: which may compete, on how many tokens, and for how long.
+//! The candidates for a kind of block: which may be tried, on how many tokens, and for how long.
 //!
 //! `python/lorasafe/comfyui/fused/trials.py` runs them, on a live block's weights, seeded tokens and no attention.
 
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Choice, Contest, Effort, Entrant, Failure, Role, TRIAL_TOKENS, Trials, Tuner, gpu_seconds, longer, rank_bucket,
-    token_bucket,
+    Autotuner, Candidate, Candidates, Choice, Effort, Failure, Role, TRIAL_TOKENS, Trials, gpu_seconds, longer,
+    rank_bucket, token_bucket,
 };
 use crate::dtype::WeightFormat;
 
@@ -25,13 +25,13 @@ const LEAST_TOKENS: usize = 128;
 /// So such blocks are first tried on this many tokens, and no further if ComfyUI's takes this many times as long.
 const PROBE_TOKENS: usize = 32;
 const FAR_SLOWER: f64 = 3.0;
-/// A run on this many tokens shows what a way pays for each call. Noise must not make that more than this share.
+/// A run on this many tokens shows what a candidate pays for each call. Noise must not make that more than this share.
 const FEW_TOKENS: usize = 16;
 const MOST_FIXED: f64 = 0.8;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Way {
+pub enum BlockCandidate {
     /// As the node's inputs ask.
     #[default]
     Fused,
@@ -43,7 +43,7 @@ pub enum Way {
     HostBlock,
 }
 
-impl Way {
+impl BlockCandidate {
     pub fn name(self) -> &'static str {
         match self {
             Self::Fused => "fused",
@@ -67,9 +67,9 @@ pub struct Kind {
     pub graphs: bool,
     /// Whether it takes a chunk of tokens at a time, to save memory that the host's block would not.
     pub chunked: bool,
-    /// It is one layer that the host's own block calls, so there are only two ways: our matmul and the host's.
+    /// It is one layer that the host's own block calls, so there are only two candidates: our matmul and the host's.
     pub lone: bool,
-    /// `engine=rust` and `fullgraph` forbid the host's ways.
+    /// `engine=rust` and `fullgraph` forbid the host's candidates.
     pub host_allowed: bool,
     /// Whatever else bears on speed or rounding, such as the thread count.
     pub circumstances: String,
@@ -112,58 +112,63 @@ pub trait BlockTrials: Trials {
     fn begin(&mut self, tokens: usize, runs: usize) -> Result<(), Self::Stop>;
 }
 
-/// The stored choice for such blocks. Without one it holds their contest, or keeps the default if that does not fit.
+/// The stored choice for such blocks. Without one it runs their trials, or keeps the default if those do not fit.
 ///
 /// # Errors
 ///
 /// If a trial stops it. Nothing is stored then.
-pub fn choose<T: BlockTrials>(tuner: &Tuner, kind: &Kind, work: &Work, trials: &mut T) -> Result<Choice, T::Stop> {
-    let (entrants, subject) = (kind.entrants(), kind.subject(work));
+pub fn choose<T: BlockTrials>(
+    autotuner: &Autotuner,
+    kind: &Kind,
+    work: &Work,
+    trials: &mut T,
+) -> Result<Choice, T::Stop> {
+    let (list, subject) = (kind.candidates(), kind.subject(work));
     let leaves = kind.leaves.iter().map(|leaf| (&leaf.storage, &leaf.matmul, leaf.host_fp8, leaf.patched));
     let run = (work.blocks, work.thorough, work.room.map(token_bucket), kind.chunked, &kind.circumstances);
-    let key = format!("{subject} {:?}", (leaves.collect::<Vec<_>>(), &entrants, run));
-    if let Some(choice) = tuner.recall(&key) {
+    let key = format!("{subject} {:?}", (leaves.collect::<Vec<_>>(), &list, run));
+    if let Some(choice) = autotuner.recall(&key) {
         return Ok(choice);
     }
-    let (alike, count) = (trials.alike()?, entrants.len());
-    // Each entrant is checked, is timed at least once, and pays its fixed costs besides.
+    let (alike, count) = (trials.alike()?, list.len());
+    // Each candidate is checked, is timed at least once, and pays its fixed costs besides.
     let (tokens, effort) = work.slice(alike, 5 * count / 2);
-    let contest = Contest { entrants, tolerance: kind.tolerance(), tokens };
-    if !tuner.has_time() || tokens < work.tokens.min(LEAST_TOKENS) {
-        return Ok(tuner.settle(&key, &subject, contest.default_choice()));
+    let candidates = Candidates { list, tolerance: kind.tolerance(), tokens };
+    if !autotuner.has_time() || tokens < work.tokens.min(LEAST_TOKENS) {
+        return Ok(autotuner.settle(&key, &subject, candidates.default_choice()));
     }
-    let mut hold = |contest: &Contest, effort: Effort| {
-        trials.begin(contest.tokens, count * (1 + effort.most_rounds))?;
-        tuner.hold(contest, effort, trials)
+    let mut try_out = |candidates: &Candidates, effort: Effort| {
+        trials.begin(candidates.tokens, count * (1 + effort.most_rounds))?;
+        autotuner.try_out(candidates, effort, trials)
     };
     let has_int8 = kind.leaves.iter().any(|leaf| leaf.storage.is_int8());
     let mut probe = None;
     if has_int8 && work.threads.is_some() && tokens > PROBE_TOKENS {
-        let small = Contest { tokens: PROBE_TOKENS, ..contest.clone() };
-        probe = Some(hold(&small, Effort { most_rounds: 1, ..effort })?).filter(is_far_ahead);
+        let small = Candidates { tokens: PROBE_TOKENS, ..candidates.clone() };
+        probe = Some(try_out(&small, Effort { most_rounds: 1, ..effort })?).filter(is_far_ahead);
     }
     let choice = match probe {
         Some(probe) => probe,
         None if work.threads.is_some() && tokens < work.tokens => {
-            let sliced = hold(&contest, effort)?;
-            spread_fixed_costs(&contest, sliced, work.tokens, trials)?
+            let sliced = try_out(&candidates, effort)?;
+            spread_fixed_costs(&candidates, sliced, work.tokens, trials)?
         }
-        None => hold(&contest, effort)?,
+        None => try_out(&candidates, effort)?,
     };
-    Ok(tuner.settle(&key, &subject, choice))
+    Ok(autotuner.settle(&key, &subject, choice))
 }
 
-/// Picks again, as if the slice bore only its share of what each way pays once for a call of `tokens` tokens.
+/// Picks again, as if the slice bore only its share of what each candidate pays once for a call of `tokens` tokens.
 ///
 /// On a CPU, widening 8-bit weights takes ComfyUI as long as hundreds of tokens do, so a slice would flatter us.
 /// One more run on a few tokens shows that cost.
 fn spread_fixed_costs<T: BlockTrials>(
-    contest: &Contest,
+    candidates: &Candidates,
     sliced: Choice,
     tokens: usize,
     trials: &mut T,
 ) -> Result<Choice, T::Stop> {
-    let (few, slice, mut seconds) = (FEW_TOKENS as f64, contest.tokens as f64, sliced.seconds.clone());
+    let (few, slice, mut seconds) = (FEW_TOKENS as f64, candidates.tokens as f64, sliced.seconds.clone());
     trials.begin(FEW_TOKENS, seconds.len())?;
     for (name, time) in &mut seconds {
         let on_few = match trials.seconds(name) {
@@ -174,29 +179,32 @@ fn spread_fixed_costs<T: BlockTrials>(
         let fixed = ((on_few * slice - *time * few) / (slice - few)).clamp(0.0, MOST_FIXED * *time);
         *time -= fixed * (1.0 - slice / tokens as f64);
     }
-    Ok(Choice { winner: contest.fastest(&seconds).or(sliced.winner), seconds, ..sliced })
+    Ok(Choice { winner: candidates.fastest(&seconds).or(sliced.winner), seconds, ..sliced })
 }
 
 fn is_far_ahead(choice: &Choice) -> bool {
     let mut times = choice.seconds.iter();
-    let fused = times.next().filter(|(name, _)| name == Way::Fused.name());
+    let fused = times.next().filter(|(name, _)| name == BlockCandidate::Fused.name());
     fused.is_some_and(|(_, ours)| times.all(|(_, other)| *other > FAR_SLOWER * ours))
 }
 
 impl Kind {
-    fn entrants(&self) -> Vec<Entrant> {
+    fn candidates(&self) -> Vec<Candidate> {
         let native = || self.leaves.iter().filter_map(|leaf| Some((leaf, leaf.matmul.as_deref()?)));
         let host_is_lossier = native().any(|(leaf, matmul)| leaf.host_fp8 && matmul != "fp8");
         let (host, patched) = (self.host_allowed && !host_is_lossier, self.leaves.iter().any(|leaf| leaf.patched));
-        let outside = if patched { Role::Witness } else { Role::Rival };
+        let outside = if patched { Role::Reference } else { Role::Baseline };
         let all = [
-            (Way::Fused.name(), Some(Role::Candidate)),
-            (Way::Ungraphed.name(), self.graphs.then_some(Role::Candidate)),
-            (Way::HostLeaves.name(), (host && !self.lone && native().next().is_some()).then_some(Role::Candidate)),
-            (Way::HostBlock.name(), Some(if host && !self.chunked { Role::Candidate } else { outside })),
-            (WITHOUT_LORAS, (patched && !self.lone).then_some(Role::Yardstick)),
+            (BlockCandidate::Fused.name(), Some(Role::Eligible)),
+            (BlockCandidate::Ungraphed.name(), self.graphs.then_some(Role::Eligible)),
+            (
+                BlockCandidate::HostLeaves.name(),
+                (host && !self.lone && native().next().is_some()).then_some(Role::Eligible),
+            ),
+            (BlockCandidate::HostBlock.name(), Some(if host && !self.chunked { Role::Eligible } else { outside })),
+            (WITHOUT_LORAS, (patched && !self.lone).then_some(Role::TimedOnly)),
         ];
-        all.into_iter().filter_map(|(name, role)| Some(Entrant::new(&name, role?))).collect()
+        all.into_iter().filter_map(|(name, role)| Some(Candidate::new(&name, role?))).collect()
     }
 
     /// Two right blocks differ by the rounding of several layers in a row. A fault is far larger.

@@ -1,10 +1,11 @@
-//! The device decides: interchangeable ways to do some work are checked, then timed, and the choice is kept.
+//! The autotuner: candidates for some work are checked against a reference, then timed, and the choice is stored.
 //!
-//! One [`Contest`] serves both levels: the routes of a region inside a back end, and the ways to run a kind of block
-//! (`blocks`). Ways differ in rounding, so every choice is stored, also one that is only a default: one seed, one image.
+//! It chooses among the matmuls of a region inside a back end, the forms of a kind of block (`blocks`), and attention
+//! kernels (`attention`). Candidates differ in rounding, so even a choice of the default is stored: one seed, one image.
 
+pub mod attention;
 pub mod blocks;
-mod contest;
+mod candidates;
 pub mod store;
 #[cfg(test)]
 mod tests;
@@ -14,7 +15,7 @@ use std::path::PathBuf;
 
 use parking_lot::Mutex;
 
-pub use self::contest::{Choice, Contest, Dropped, Effort, Entrant, Failure, Fault, Role, Sample, Trials};
+pub use self::candidates::{Candidate, Candidates, Choice, Dropped, Effort, Failure, Fault, Role, Sample, Trials};
 use self::store::Store;
 
 /// Trials run on at most this many tokens, which fill any GPU.
@@ -41,14 +42,14 @@ pub fn rank_bucket(rank: usize) -> usize {
 }
 
 /// The choices of one device, and what is left of the present run's budget. No lock is held during a trial.
-pub struct Tuner {
+pub struct Autotuner {
     store: Store,
     known: Mutex<HashMap<String, Choice>>,
     seconds_left: Mutex<f64>,
 }
 
-impl Tuner {
-    /// `device` names all that a choice depends on besides its contest. Without a `folder`, choices last for the process.
+impl Autotuner {
+    /// `device` names all that a choice depends on besides its key. Without a `folder`, choices last for the process.
     pub fn new(device: String, folder: Option<PathBuf>) -> Self {
         Self { store: Store::new(device, folder), known: Mutex::default(), seconds_left: Mutex::new(f64::INFINITY) }
     }
@@ -67,13 +68,18 @@ impl Tuner {
         known.or_else(|| self.store.read(key).map(|choice| self.remember(key, choice)))
     }
 
-    /// Holds a contest, and charges it to the budget.
+    /// Runs the trials, and charges them to the budget.
     ///
     /// # Errors
     ///
     /// If a trial stops it, as a cancel does.
-    pub fn hold<T: Trials>(&self, contest: &Contest, effort: Effort, trials: &mut T) -> Result<Choice, T::Stop> {
-        let (choice, spent) = contest.hold(effort, trials)?;
+    pub fn try_out<T: Trials>(
+        &self,
+        candidates: &Candidates,
+        effort: Effort,
+        trials: &mut T,
+    ) -> Result<Choice, T::Stop> {
+        let (choice, spent) = candidates.try_out(effort, trials)?;
         *self.seconds_left.lock() -= spent;
         Ok(choice)
     }

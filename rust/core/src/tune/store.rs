@@ -1,7 +1,7 @@
 //! Choices on disk, one small file each: a line with a checksum, and a line of JSON.
 //!
 //! A file appears whole or not at all, and the first process to write it wins, so that two servers agree without a
-//! lock. A file that cannot be read or written costs a later process a contest, and nothing else.
+//! lock. A file that cannot be read or written costs a later process its trials, and nothing else.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -13,7 +13,7 @@ use sha2::{Digest, Sha256};
 use super::Choice;
 
 /// Raise this when a stored choice would mean something else.
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const EXTENSION: &str = "choice";
 const MOST_BYTES: u64 = 1 << 16;

@@ -12,8 +12,8 @@ use lorasafe_core::{Error, Result};
 use super::around::Production;
 use super::own::Operands;
 use super::{Extras, Lowering};
+use crate::candidate::MatmulCandidate;
 use crate::matrix::{CHUNK, Element, Matrix, Rows, VECTOR};
-use crate::route::Route;
 use crate::step::{Arguments, FewArguments, Kernel, ProduceArguments, Step, Steps, StrengthsArguments};
 use crate::variant::{Source, Variant};
 
@@ -27,16 +27,17 @@ impl Lowering {
             return Err(Error::Tensor { name: "down factor", problem });
         }
         let branch = leaf.branch.as_ref().filter(|branch| !branch.ups.is_empty());
-        match (leaf.matmul, self.route) {
+        match (leaf.matmul, self.candidate) {
             _ if few => self.few((*before.x()).into(), leaf, branch, (*after.out()).into()),
             (Matmul::Fp8 | Matmul::Int8, _) => self.quantised(before, leaf, branch, after),
-            (Matmul::Widened, Route::Own(tile)) => {
+            (Matmul::Widened, MatmulCandidate::Own(tile)) => {
                 let operands = self.widened_operands(before, &leaf.weight)?;
                 self.own(tile, operands, leaf, branch, after)
             }
-            (Matmul::Widened, route) => {
+            (Matmul::Widened, candidate) => {
                 let y = self.destination(after);
-                let folded = if let Route::Branch { folded } = route { Some(folded) } else { folds(before, leaf) };
+                let folded =
+                    if let MatmulCandidate::Branch { folded } = candidate { Some(folded) } else { folds(before, leaf) };
                 match branch.filter(|_| folded == Some(true)) {
                     Some(branch) => self.folded(before, leaf, branch, y)?,
                     None => self.widened(before, leaf, branch, y)?,

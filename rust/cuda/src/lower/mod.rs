@@ -15,9 +15,9 @@ use lorasafe_core::view::View;
 use lorasafe_core::{Error, Result};
 
 pub use self::leaf::folds;
+use crate::candidate::{MatmulCandidate, is_few};
 use crate::library::Raw;
 use crate::matrix::{CHUNK, Element, Matrix, Rows, VECTOR};
-use crate::route::{Route, is_few};
 use crate::shape::{Addresses, PIECE, Shape, WORKSPACE};
 use crate::step::{Arguments, Bind, CopyArguments, Kernel, Operand, Problem, Product, Step};
 use crate::variant::{Arch, Variant};
@@ -53,13 +53,13 @@ pub struct Trial {
     pub out: Matrix,
 }
 
-/// The steps of a shape that has tokens, with its main matmul on `route`, which must be one of its own.
-pub fn lower(shape: &Shape, arch: Arch, route: Route) -> Result<Lowered> {
-    Lowering::new(shape, arch, route).all(shape)
+/// The steps of a shape that has tokens, with its main matmul on `candidate`, which must be one of its own.
+pub fn lower(shape: &Shape, arch: Arch, candidate: MatmulCandidate) -> Result<Lowered> {
+    Lowering::new(shape, arch, candidate).all(shape)
 }
 
-pub fn lower_trial(shape: &Shape, arch: Arch, route: Route) -> Result<Trial> {
-    let (mut lowering, mut out) = (Lowering::new(shape, arch, route), *shape.after.out());
+pub fn lower_trial(shape: &Shape, arch: Arch, candidate: MatmulCandidate) -> Result<Trial> {
+    let (mut lowering, mut out) = (Lowering::new(shape, arch, candidate), *shape.after.out());
     // An output that is only written can serve as it is.
     if !matches!(shape.after, After::Store { .. } | After::QkNormRope { .. }) {
         let (at, size) = (lowering.scratch(out.shape(), out.dtype).at, out.dtype.size());
@@ -76,7 +76,7 @@ struct Lowering {
     /// Of the activations.
     dtype: DType,
     f16_sums: bool,
-    route: Route,
+    candidate: MatmulCandidate,
     used: usize,
     /// cuBLASLt's workspace and its size, once a product needs it.
     blas: Option<(Raw, usize)>,
@@ -91,9 +91,9 @@ struct Extras {
 }
 
 impl Lowering {
-    fn new(shape: &Shape, arch: Arch, route: Route) -> Self {
+    fn new(shape: &Shape, arch: Arch, candidate: MatmulCandidate) -> Self {
         let (dtype, f16_sums) = (shape.before.x().dtype, shape.f16_sums);
-        Self { steps: Vec::new(), arch, dtype, f16_sums, route, used: 0, blas: None }
+        Self { steps: Vec::new(), arch, dtype, f16_sums, candidate, used: 0, blas: None }
     }
 
     fn all(mut self, shape: &Shape) -> Result<Lowered> {
@@ -204,7 +204,7 @@ impl Lowering {
         let weight = self.staged_unless(weight.has_leading_dimension(), weight)?;
         let bias = extras.bias.map(|bias| self.staged_unless(bias.alignment() == VECTOR, bias)).transpose()?;
         let mut push = |x: Matrix, y: Matrix| {
-            if self.route == Route::Plain {
+            if self.candidate == MatmulCandidate::Plain {
                 return self.plain_product(x, weight, y, extras);
             }
             let (workspace, workspace_bytes) = self.blas_workspace();

@@ -8,8 +8,8 @@ use lorasafe_core::{Error, Result};
 use super::around::Production;
 use super::own::Operands;
 use super::{Extras, Lowering};
+use crate::candidate::{MatmulCandidate, input_of};
 use crate::matrix::{Element, Matrix, Rows, VECTOR};
-use crate::route::{Route, input_of};
 use crate::step::{FinishArguments, Steps};
 use crate::variant::sums_of;
 
@@ -41,7 +41,7 @@ impl Lowering {
         production.arguments.out = floats.map(|floats| floats.at).unwrap_or_default();
         let (x, all_codes) = self.token_scratch(tokens, weight.width, codes);
         steps.rows = self.quantise(production, leaf.rotation(), x)?;
-        if let Route::Own(tile) = self.route {
+        if let MatmulCandidate::Own(tile) = self.candidate {
             return self.own(tile, Operands { x, weight, steps }, leaf, branch, after);
         }
 

@@ -1,4 +1,4 @@
-//! One contest: drop what fails or is wrong, then time the rest in turns.
+//! The trials of one choice: drop the candidates that fail or are wrong, then time the rest in turns.
 
 use std::fmt;
 
@@ -12,27 +12,29 @@ const HOPELESS: f64 = 2.0;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Role {
     /// Checked and timed, and may win.
-    Candidate,
-    /// Checked and timed, for the record.
-    Rival,
+    Eligible,
+    /// Checked and timed, for comparison. It never wins.
+    Baseline,
     /// Only checked, so that the others have something to be held to.
-    Witness,
+    Reference,
     /// Only timed, since it computes something else.
-    Yardstick,
-    /// Slow and plain. It runs only where the others disagree, and wins only where no candidate is left.
-    Judge,
+    TimedOnly,
+    /// A slow, plain reference. It runs only where the others disagree, and wins only where none is eligible any more.
+    SlowReference,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Entrant {
+#[derive(Debug, Clone, PartialEq)]
+pub struct Candidate {
     pub name: String,
     pub role: Role,
+    /// In place of [`Candidates::tolerance`], for one that is lossy.
+    pub tolerance: Option<f64>,
 }
 
 #[derive(Debug, Clone)]
-pub struct Contest {
-    /// The default comes first. Without a judge, the last one that is checked is taken to be right.
-    pub entrants: Vec<Entrant>,
+pub struct Candidates {
+    /// The default comes first. Without a slow reference, the last one that is checked is taken to be right.
+    pub list: Vec<Candidate>,
     /// The most relative L2 distance between two right results.
     pub tolerance: f64,
     /// What trials run on, for the record.
@@ -43,17 +45,17 @@ pub struct Contest {
 #[derive(Debug, Clone, Copy)]
 pub struct Effort {
     pub seconds: f64,
-    /// In runs of the fastest entrant.
+    /// In runs of the fastest candidate.
     pub runs: f64,
     pub most_rounds: usize,
 }
 
-/// Runs the entrants of a contest, by name. It holds the clock, so that tests can supply costs.
+/// Runs candidates, by name. It holds the clock, so that tests can supply costs.
 pub trait Trials {
-    /// What ends the contest, such as a cancel.
+    /// What ends the trials, such as a cancel.
     type Stop;
 
-    /// Runs an entrant, and gives some of its output: the same part for each.
+    /// Runs a candidate, and gives some of its output: the same part for each.
     fn sample(&mut self, name: &str) -> Result<Sample, Failure<Self::Stop>>;
 
     fn seconds(&mut self, name: &str) -> Result<f64, Failure<Self::Stop>>;
@@ -67,7 +69,7 @@ pub struct Sample {
 }
 
 pub enum Failure<Stop> {
-    /// This entrant cannot run, and the others go on.
+    /// This candidate cannot run, and the others go on.
     Skip(Fault),
     Stop(Stop),
 }
@@ -89,9 +91,9 @@ pub struct Dropped {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Choice {
-    /// Absent if every candidate is wrong, and there is no judge.
+    /// Absent if every eligible candidate is wrong, and there is no slow reference.
     pub winner: Option<String>,
-    /// The least time of each entrant that was timed. Empty if the contest did not fit the budget.
+    /// The least time of each candidate that was timed. Empty if the trials did not fit the budget.
     /// A block's are for `tokens` tokens at the pace of the real sequence.
     pub seconds: Vec<(String, f64)>,
     pub tokens: usize,
@@ -101,6 +103,7 @@ pub struct Choice {
 impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::Wrong(Some(0)) => write!(f, "its result was off by under 1%"),
             Self::Wrong(Some(percent)) => write!(f, "its result was off by {percent}%"),
             Self::Wrong(None) => write!(f, "its result was not a number"),
             Self::Refused(cause) => write!(f, "it was refused ({cause})"),
@@ -109,138 +112,140 @@ impl fmt::Display for Fault {
     }
 }
 
-impl Entrant {
+impl Candidate {
     pub fn new(name: &impl ToString, role: Role) -> Self {
-        Self { name: name.to_string(), role }
+        Self { name: name.to_string(), role, tolerance: None }
     }
 
     fn is_checked(&self) -> bool {
-        matches!(self.role, Role::Candidate | Role::Rival | Role::Witness)
+        matches!(self.role, Role::Eligible | Role::Baseline | Role::Reference)
     }
 }
 
-/// An entrant that has run, and is still in the contest.
+/// A candidate that has run, and has not been dropped.
 struct Standing<'a> {
-    entrant: &'a Entrant,
+    candidate: &'a Candidate,
     values: Vec<f32>,
     least: f64,
 }
 
-/// What `work` gives, unless it drops the entrant.
+/// What `work` gives, unless it drops the candidate.
 fn attempt<T, Stop>(
-    entrant: &Entrant,
+    candidate: &Candidate,
     dropped: &mut Vec<Dropped>,
     work: impl FnOnce(&str) -> Result<T, Failure<Stop>>,
 ) -> Result<Option<T>, Stop> {
-    match work(&entrant.name) {
+    match work(&candidate.name) {
         Ok(value) => Ok(Some(value)),
         Err(Failure::Stop(stop)) => Err(stop),
         Err(Failure::Skip(fault)) => {
-            dropped.push(Dropped { name: entrant.name.clone(), fault });
+            dropped.push(Dropped { name: candidate.name.clone(), fault });
             Ok(None)
         }
     }
 }
 
-impl Contest {
-    /// The choice of a contest that is not held.
+impl Candidates {
+    /// The choice where there are no trials.
     pub fn default_choice(&self) -> Choice {
-        self.untimed(self.entrants.first(), Vec::new())
+        self.untimed(self.list.first(), Vec::new())
     }
 
-    /// Checks `winner` against one other entrant, and only if that goes badly, all of them. Nothing is timed.
+    /// Checks `winner` against one other candidate, and only if that goes badly, all of them. Nothing is timed.
     ///
     /// # Errors
     ///
     /// If a trial stops it.
     pub fn confirm<T: Trials>(&self, winner: &str, trials: &mut T) -> Result<Choice, T::Stop> {
-        let checked = || self.entrants.iter().filter(|it| it.is_checked());
+        let checked = || self.list.iter().filter(|it| it.is_checked());
         let (ours, other) = (checked().find(|it| it.name == winner), checked().rfind(|it| it.name != winner));
         if ours.is_some() && self.screen(ours.into_iter().chain(other), trials)?.1.is_empty() {
             return Ok(self.untimed(ours, Vec::new()));
         }
         let (standing, dropped) = self.screen(checked(), trials)?;
-        let right = || standing.iter().map(|it| it.entrant).filter(|it| it.role == Role::Candidate);
+        let right = || standing.iter().map(|it| it.candidate).filter(|it| it.role == Role::Eligible);
         let next = right().find(|it| it.name == winner).or(right().next()).or(self.last_resort(&dropped));
         Ok(self.untimed(next, dropped))
     }
 
     /// The choice, and about how many seconds of the device it took.
-    pub(super) fn hold<T: Trials>(&self, effort: Effort, trials: &mut T) -> Result<(Choice, f64), T::Stop> {
+    pub(super) fn try_out<T: Trials>(&self, effort: Effort, trials: &mut T) -> Result<(Choice, f64), T::Stop> {
         let (mut standing, mut dropped) =
-            self.screen(self.entrants.iter().filter(|it| it.role != Role::Judge), trials)?;
-        standing.retain(|it| it.entrant.role != Role::Witness);
+            self.screen(self.list.iter().filter(|it| it.role != Role::SlowReference), trials)?;
+        standing.retain(|it| it.candidate.role != Role::Reference);
         let mut spent = 0.0;
         for round in 0..if standing.len() > 1 { effort.most_rounds } else { 0 } {
             let fastest = standing.iter().map(|it| it.least).fold(f64::INFINITY, f64::min);
             let runs =
-                |it: &Standing| round == 0 || it.entrant.role != Role::Candidate || it.least < HOPELESS * fastest;
+                |it: &Standing| round == 0 || it.candidate.role != Role::Eligible || it.least < HOPELESS * fastest;
             let cost: f64 = standing.iter().filter(|it| runs(it)).map(|it| it.least).sum();
             if round > 0 && spent + cost > effort.seconds.max(effort.runs * fastest) {
                 break;
             }
             for it in standing.iter_mut().filter(|it| runs(it)) {
-                if let Some(seconds) = attempt(it.entrant, &mut dropped, |name| trials.seconds(name))? {
+                if let Some(seconds) = attempt(it.candidate, &mut dropped, |name| trials.seconds(name))? {
                     it.least = it.least.min(seconds);
                     spent += seconds * if round == 0 { 2.0 } else { 1.0 }; // The check's run took about as long.
                 }
             }
-            standing.retain(|it| dropped.iter().all(|gone| gone.name != it.entrant.name));
+            standing.retain(|it| dropped.iter().all(|gone| gone.name != it.candidate.name));
         }
         let timed = standing.iter().filter(|it| it.least.is_finite());
-        let seconds: Vec<_> = timed.map(|it| (it.entrant.name.clone(), it.least)).collect();
-        let alone = standing.iter().map(|it| it.entrant).find(|it| it.role == Role::Candidate);
+        let seconds: Vec<_> = timed.map(|it| (it.candidate.name.clone(), it.least)).collect();
+        let alone = standing.iter().map(|it| it.candidate).find(|it| it.role == Role::Eligible);
         let untimed = self.untimed(alone.or(self.last_resort(&dropped)), dropped);
         Ok((Choice { winner: self.fastest(&seconds).or(untimed.winner), seconds, ..untimed }, spent))
     }
 
-    /// The winner among the candidates that have a time.
+    /// The winner among the eligible candidates that have a time.
     pub(super) fn fastest(&self, seconds: &[(String, f64)]) -> Option<String> {
-        let may_win = |name: &String| self.entrants.iter().any(|it| it.name == *name && it.role == Role::Candidate);
+        let may_win = |name: &String| self.list.iter().any(|it| it.name == *name && it.role == Role::Eligible);
         let candidates = seconds.iter().filter(|(name, _)| may_win(name));
         candidates.reduce(|best, next| if next.1 < MARGIN * best.1 { next } else { best }).map(|best| best.0.clone())
     }
 
-    /// Runs each entrant once, and drops those that fail or are wrong.
+    /// Runs each candidate once, and drops those that fail or are wrong.
     fn screen<'a, T: Trials>(
         &'a self,
-        entrants: impl Iterator<Item = &'a Entrant>,
+        candidates: impl Iterator<Item = &'a Candidate>,
         trials: &mut T,
     ) -> Result<(Vec<Standing<'a>>, Vec<Dropped>), T::Stop> {
         let (mut standing, mut dropped) = (Vec::new(), Vec::new());
-        for entrant in entrants {
-            if let Some(Sample { values, seconds }) = attempt(entrant, &mut dropped, |name| trials.sample(name))? {
-                standing.push(Standing { entrant, values, least: seconds.unwrap_or(f64::INFINITY) });
+        for candidate in candidates {
+            if let Some(Sample { values, seconds }) = attempt(candidate, &mut dropped, |name| trials.sample(name))? {
+                standing.push(Standing { candidate, values, least: seconds.unwrap_or(f64::INFINITY) });
             }
         }
-        let checked = || standing.iter().filter(|it| it.entrant.is_checked()).map(|it| &it.values);
+        let checked = || standing.iter().filter(|it| it.candidate.is_checked()).map(|it| &it.values);
         let Some(mut expected) = checked().next_back().cloned() else { return Ok((standing, dropped)) };
         let disagree = checked().any(|it| distance(it, &expected).max(distance(&expected, it)) > self.tolerance);
-        if let Some(judge) = self.judge().filter(|_| disagree) {
-            expected = attempt(judge, &mut dropped, |name| trials.sample(name))?.map_or(expected, |it| it.values);
+        if let Some(slow_reference) = self.slow_reference().filter(|_| disagree) {
+            expected =
+                attempt(slow_reference, &mut dropped, |name| trials.sample(name))?.map_or(expected, |it| it.values);
         }
         standing.retain(|it| {
-            let apart = if it.entrant.is_checked() { distance(&it.values, &expected) } else { 0.0 };
-            if apart > self.tolerance {
+            let apart = if it.candidate.is_checked() { distance(&it.values, &expected) } else { 0.0 };
+            let tolerance = it.candidate.tolerance.unwrap_or(self.tolerance);
+            if apart > tolerance {
                 let percent = apart.is_finite().then(|| (100.0 * apart).round() as u32);
-                dropped.push(Dropped { name: it.entrant.name.clone(), fault: Fault::Wrong(percent) });
+                dropped.push(Dropped { name: it.candidate.name.clone(), fault: Fault::Wrong(percent) });
             }
-            apart <= self.tolerance
+            apart <= tolerance
         });
         Ok((standing, dropped))
     }
 
-    fn judge(&self) -> Option<&Entrant> {
-        self.entrants.iter().find(|it| it.role == Role::Judge)
+    fn slow_reference(&self) -> Option<&Candidate> {
+        self.list.iter().find(|it| it.role == Role::SlowReference)
     }
 
-    /// Where no candidate came through. One that only failed to run in a trial may yet run in earnest.
-    fn last_resort(&self, dropped: &[Dropped]) -> Option<&Entrant> {
+    /// Where no eligible candidate came through. One that only failed to run in a trial may yet run in earnest.
+    fn last_resort(&self, dropped: &[Dropped]) -> Option<&Candidate> {
         let is_wrong = |name: &str| dropped.iter().any(|it| it.name == name && matches!(it.fault, Fault::Wrong(_)));
-        self.judge().or_else(|| self.entrants.iter().find(|it| it.role == Role::Candidate && !is_wrong(&it.name)))
+        self.slow_reference().or_else(|| self.list.iter().find(|it| it.role == Role::Eligible && !is_wrong(&it.name)))
     }
 
-    fn untimed(&self, winner: Option<&Entrant>, dropped: Vec<Dropped>) -> Choice {
+    fn untimed(&self, winner: Option<&Candidate>, dropped: Vec<Dropped>) -> Choice {
         Choice { winner: winner.map(|it| it.name.clone()), seconds: Vec::new(), tokens: self.tokens, dropped }
     }
 }

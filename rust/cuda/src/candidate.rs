@@ -1,4 +1,4 @@
-//! The ways to run a leaf's main matmul. They differ in speed, and in nothing else but rounding.
+//! The candidates for a leaf's main matmul. They differ in speed, and in nothing else but rounding.
 
 use std::fmt;
 use std::str::FromStr;
@@ -20,30 +20,30 @@ const FEW: usize = 2;
 const MOST_SUMS: usize = 1 << 28;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Route {
+pub enum MatmulCandidate {
     /// cuBLASLt, with a 16-bit branch in the form that moves fewer bytes.
     Library,
     /// cuBLASLt, with the branch in its other form.
     Branch { folded: bool },
     /// `gemm.cuh`.
     Own(Tile),
-    /// `plain.cuh`, which is never timed: it runs only what no other route can.
+    /// `plain.cuh`, which is never timed: it runs only what no other candidate can.
     Plain,
 }
 
-/// How a shape gets its route.
+/// How a shape gets its candidate.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Policy {
-    /// The first of [`routes`].
+    /// The first of [`candidates`].
     Default,
     /// By checking and timing them all, at first use.
     Timed,
     /// This one wherever it can run, and otherwise the default.
-    Pinned(Route),
+    Pinned(MatmulCandidate),
 }
 
-/// The routes of a shape, with the default first. There are none where it has no main matmul.
-pub fn routes(shape: &Shape, arch: Arch) -> Vec<Route> {
+/// The candidates of a shape, with the default first. There are none where it has no main matmul.
+pub fn candidates(shape: &Shape, arch: Arch) -> Vec<MatmulCandidate> {
     let Some(leaf) = shape.leaf.as_ref().filter(|_| !is_few(shape)) else { return Vec::new() };
     let dtype = shape.before.x().dtype;
     let input = input_of(leaf, dtype);
@@ -52,17 +52,17 @@ pub fn routes(shape: &Shape, arch: Arch) -> Vec<Route> {
         && !e5m2
         && (input.size() == 1 || leaf.weight.inputs().is_multiple_of(CHUNK))
         && leaf.branch.as_ref().is_none_or(|branch| branch.ups.len() <= MOST_UPS);
-    let [wide, square] = Tile::ALL.map(Route::Own);
-    let mut routes = match input.size() {
-        _ if !served => vec![Route::Library],
+    let [wide, square] = Tile::ALL.map(MatmulCandidate::Own);
+    let mut candidates = match input.size() {
+        _ if !served => vec![MatmulCandidate::Library],
         1 if shape.tokens() * leaf.weight.outputs() > MOST_SUMS => vec![wide, square],
-        1 if !arch.has_faster_than_mma() => vec![wide, square, Route::Library],
-        _ => vec![Route::Library, wide, square],
+        1 if !arch.has_faster_than_mma() => vec![wide, square, MatmulCandidate::Library],
+        _ => vec![MatmulCandidate::Library, wide, square],
     };
     if let Some(folded) = folds(&shape.before, leaf) {
-        routes.insert(1, Route::Branch { folded: !folded });
+        candidates.insert(1, MatmulCandidate::Branch { folded: !folded });
     }
-    routes
+    candidates
 }
 
 /// The type of both operands of the main matmul.
@@ -87,7 +87,7 @@ pub fn is_few(shape: &Shape) -> bool {
         && leaf.weight.outputs().div_ceil(CHUNK) <= u16::MAX.into()
 }
 
-impl fmt::Display for Route {
+impl fmt::Display for MatmulCandidate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Library => write!(f, "cublaslt"),
@@ -98,14 +98,18 @@ impl fmt::Display for Route {
     }
 }
 
-impl FromStr for Route {
+impl FromStr for MatmulCandidate {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
         let others = [Self::Library, Self::Branch { folded: true }, Self::Branch { folded: false }, Self::Plain];
-        Tile::ALL.map(Self::Own).into_iter().chain(others).find(|route| route.to_string() == name).ok_or_else(|| {
-            Error::Input(format!("{name:?} is no route. Pick default, timed, cublaslt or a tile such as 128x128."))
-        })
+        Tile::ALL.map(Self::Own).into_iter().chain(others).find(|candidate| candidate.to_string() == name).ok_or_else(
+            || {
+                Error::Input(format!(
+                    "{name:?} is no candidate. Pick default, timed, cublaslt or a tile such as 128x128."
+                ))
+            },
+        )
     }
 }
 

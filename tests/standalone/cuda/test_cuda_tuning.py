@@ -1,4 +1,4 @@
-"""The device's pick of a route, and steps that are lowered once for every call."""
+"""The device's pick of a candidate, and steps that are lowered once for every call."""
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ WIDE, SQUARE, LIBRARY = "Tile<128, 256", "Tile<128, 128", "product"
 
 def timed(choices=None, **settings):
     gpu = emulated(**settings)
-    gpu.pick_routes("timed", choices and str(choices))
+    gpu.pick_matmuls("timed", choices and str(choices))
     return gpu
 
 
@@ -28,10 +28,10 @@ def gated(gpu, dtype=F16, tokens=5, batch=2, rank=0):
     check(gpu, draw.before("norm", 64), draw.leaf(32, 64, rank=rank), draw.after("gate", 32))
 
 
-def routes(gpu):
-    """The routes that ran, and the first words of why each other was dropped."""
-    routed = gpu.take_routed()
-    return {route for route, *_ in routed.ran}, {route: why[:14] for (route, why), *_ in routed.dropped}
+def candidates(gpu):
+    """The candidates that ran, and the first words of why each other was dropped."""
+    chosen = gpu.take_chosen()
+    return {candidate for candidate, *_ in chosen.ran}, {candidate: why[:14] for (candidate, why), *_ in chosen.dropped}
 
 
 WRONG, REFUSED, MEMORY = "its result was", "it was refused", "there was not "
@@ -45,7 +45,7 @@ WRONG, REFUSED, MEMORY = "its result was", "it was refused", "there was not "
         ((100, 99, 200), "our kernel in 128x256 tiles"),
     ],
 )
-def test_the_fastest_route_runs_and_is_named_and_a_near_size_is_only_checked(costs, winner):
+def test_the_fastest_candidate_runs_and_is_named_and_a_near_size_is_only_checked(costs, winner):
     gpu = timed(costs=dict(zip([WIDE, SQUARE, LIBRARY], costs, strict=True)), log_calls=True)
     gated_int8(gpu)
     assert "cuEventSynchronize" in gpu.calls
@@ -63,36 +63,37 @@ def test_the_fastest_route_runs_and_is_named_and_a_near_size_is_only_checked(cos
 def test_a_branch_is_folded_where_that_is_faster(folded, winner):
     gpu = timed(costs={"x128x32": folded})
     gated(gpu, F32, rank=8)
-    assert routes(gpu) == ({winner}, {})
+    assert candidates(gpu) == ({winner}, {})
 
 
-def test_a_route_that_is_wrong_never_runs_however_fast():
+def test_a_candidate_that_is_wrong_never_runs_however_fast():
     gpu = timed(edits=[('"r"(b0), "r"(b1)', '"r"(b1), "r"(b0)')], costs={LIBRARY: 50})
     gated(gpu)
-    assert routes(gpu) == ({"cublaslt"}, {"128x256": WRONG, "128x128": WRONG})
+    assert candidates(gpu) == ({"cublaslt"}, {"128x256": WRONG, "128x128": WRONG})
 
 
 def test_cublaslt_is_not_trusted_either_even_at_one_size_of_many_that_share_a_choice():
     gpu = timed(spoil=" 12x64x32", costs={"Tile": 50})
     gated(gpu)
-    assert routes(gpu) == ({"cublaslt"}, {})
+    assert candidates(gpu) == ({"cublaslt"}, {})
     gated(gpu, tokens=6)
     assert gpu.take_notes()[1].startswith("cuBLASLt did not run at 64x32: its result was off by")
     gated(gpu, tokens=7)
-    assert routes(gpu) == ({"cublaslt"}, {})
+    assert candidates(gpu) == ({"cublaslt"}, {})
 
 
 @pytest.mark.parametrize("policy", ["default", "timed"])
 @pytest.mark.parametrize(
-    ("dtype", "capability", "next_route"), [(F16, (8, 9), "128x256"), (F32, (8, 9), "plain"), (F16, (7, 5), "plain")]
+    ("dtype", "capability", "next_candidate"),
+    [(F16, (8, 9), "128x256"), (F32, (8, 9), "plain"), (F16, (7, 5), "plain")],
 )
 @pytest.mark.parametrize("how", ["refuse", "fail_launch"])
-def test_a_refusal_moves_to_the_next_route(policy, dtype, capability, next_route, how):
+def test_a_refusal_moves_to_the_next_candidate(policy, dtype, capability, next_candidate, how):
     gpu = emulated(capability, **{how: "x32"})
-    gpu.pick_routes(policy)
+    gpu.pick_matmuls(policy)
     gated(gpu, dtype, rank=4)
-    ran, dropped = routes(gpu)
-    assert (ran, dropped["cublaslt"]) == ({next_route}, REFUSED)
+    ran, dropped = candidates(gpu)
+    assert (ran, dropped["cublaslt"]) == ({next_candidate}, REFUSED)
 
 
 @pytest.mark.parametrize("version", [120803, 130501])
@@ -100,14 +101,14 @@ def test_a_refusal_moves_to_the_next_route(policy, dtype, capability, next_route
 def test_one_token_is_right_on_the_releases_that_lose_its_bias_or_refuse_it(version, dtype, storage):
     gpu, draw = emulated(cublaslt_version=version, nvrtc_major=version // 10000), Draw(dtype, 1, 1)
     check(gpu, draw.rows(64), draw.leaf(32, 64, storage, rank=4), draw.rows(32))
-    assert routes(gpu)[1] == {"cublaslt": REFUSED}
+    assert candidates(gpu)[1] == {"cublaslt": REFUSED}
 
 
-@pytest.mark.parametrize(("capability", "route"), [((9, 0), "128x256"), ((7, 5), "plain")])
-def test_int8_is_right_on_the_release_that_miscounts_it(capability, route):
+@pytest.mark.parametrize(("capability", "candidate"), [((9, 0), "128x256"), ((7, 5), "plain")])
+def test_int8_is_right_on_the_release_that_miscounts_it(capability, candidate):
     gpu = emulated(capability, cublaslt_version=130000)
     gated_int8(gpu)
-    assert routes(gpu) == ({route}, {"cublaslt": REFUSED})
+    assert candidates(gpu) == ({candidate}, {"cublaslt": REFUSED})
 
 
 @pytest.mark.parametrize("storage", [None, torch.float8_e4m3fn, torch.float8_e5m2])
@@ -119,27 +120,27 @@ def test_the_last_resort_takes_every_type_and_odd_sizes(gpu, storage):
     exact = expect(before, leaf, after)
     with pinned(gpu, "plain"):
         assert error(run(gpu, before, leaf, after), exact) < (0.04 if storage else 1e-3)
-        assert routes(gpu)[0] == {"plain"}
+        assert candidates(gpu)[0] == {"plain"}
 
 
-def test_a_route_that_there_is_no_memory_for_is_skipped():
+def test_a_candidate_that_there_is_no_memory_for_is_skipped():
     gpu = timed(costs={WIDE: 9, SQUARE: 5, LIBRARY: 0})
     gpu.memory_limit = 2**20
     gated_int8(gpu)
-    assert routes(gpu) == ({"128x128"}, {"cublaslt": MEMORY})
+    assert candidates(gpu) == ({"128x128"}, {"cublaslt": MEMORY})
 
 
-def test_with_too_little_memory_for_any_route_the_error_is_torchs():
+def test_with_too_little_memory_for_any_candidate_the_error_is_torchs():
     gpu = timed()
     gpu.memory_limit = 2**8
     with pytest.raises(torch.OutOfMemoryError):
         gated_int8(gpu)
 
 
-def test_under_a_placement_no_trial_takes_more_than_the_default_route_and_cublaslts_workspace():
+def test_under_a_placement_no_trial_takes_more_than_the_default_candidate_and_cublaslts_workspace():
     def most_bytes(policy, placed):
         gpu, sizes = emulated(skip_work=True, skip_kernels=True), []
-        gpu.pick_routes(policy), gpu.begin_run(False, placed)
+        gpu.pick_matmuls(policy), gpu.begin_run(False, placed)
         gpu.workspace = lambda size, allocate=gpu.workspace: sizes.append(size) or allocate(size)
         draw = Draw(BF16, 1, 1024)
         gpu.run(draw.before("norm", 64), draw.int8(2048, 64, 64)[0], draw.after("gate", 2048))
@@ -152,22 +153,22 @@ def test_past_the_budget_a_shape_keeps_its_default_for_good(tmp_path):
     gpu = timed(tmp_path, costs={WIDE: 200, SQUARE: 100, LIBRARY: 200})
     gpu.begin_run(False, False)
     gated_int8(gpu)
-    assert routes(gpu)[0] == {"128x128"}
+    assert candidates(gpu)[0] == {"128x128"}
     for each in (gpu, timed(tmp_path, costs=gpu.costs)):
         gated_int8(each, tokens=20)
-        assert routes(each)[0] == {"128x256"}
+        assert candidates(each)[0] == {"128x256"}
 
 
 def test_a_second_process_times_nothing_unless_its_device_or_a_library_differs(tmp_path):
     gated_int8(timed(tmp_path, costs={WIDE: 9}))
-    for other, route in [
+    for other, candidate in [
         ({}, "128x128"),
         ({"device_name": "Other"}, "128x256"),
         ({"cublaslt_version": 130200}, "128x256"),
     ]:
         gpu = timed(tmp_path, costs={SQUARE: 9}, log_calls=True, **other)
         gated_int8(gpu)
-        assert (routes(gpu)[0], "cuEventSynchronize" in gpu.calls) == ({route}, bool(other))
+        assert (candidates(gpu)[0], "cuEventSynchronize" in gpu.calls) == ({candidate}, bool(other))
     assert len(_native.stored_choices(str(tmp_path))) == 3
 
 
@@ -186,16 +187,16 @@ def test_nothing_is_timed_inside_torchs_own_capture():
     assert not [call for call in gpu.calls if "Synchronize" in call]
 
 
-def test_the_device_picks_among_routes_that_agree(gpu):
+def test_the_device_picks_among_candidates_that_agree(gpu):
     with pinned(gpu, "timed"):
         gated_int8(gpu, tokens=19)
-    assert gpu.take_routed().dropped == []
+    assert gpu.take_chosen().dropped == []
 
 
 @pytest.mark.parametrize(("value", "policy"), [("0", "default"), ("", "timed")])
 def test_the_environment_can_pin_the_defaults(monkeypatch, value, policy):
     monkeypatch.setenv("LORASAFE_TUNE", value)
-    assert device.route_policy() == policy
+    assert device.matmul_policy() == policy
 
 
 def test_a_shape_is_lowered_once_wherever_its_tensors_lie():
@@ -203,12 +204,12 @@ def test_a_shape_is_lowered_once_wherever_its_tensors_lie():
     regions = [Draw(F16).qkv() for _ in range(3)]
     for region in regions:
         check(gpu, *region)
-    assert gpu.take_routed().lowered == 1
+    assert gpu.take_chosen().lowered == 1
     check(gpu, *Draw(F16, odd=True).qkv())
     rope = regions[0][2]
     for x in (rope.out, regions[1][2].out):  # In place, and then from another tensor of the same shape.
         check(gpu, x, None, rope)
-    assert gpu.take_routed().lowered == 3
+    assert gpu.take_chosen().lowered == 3
 
 
 @pytest.mark.parametrize(
