@@ -21,7 +21,8 @@ def forget_activations(base: Any, options: Mapping[str, Any]) -> None:
     ):
         if hasattr(holder, method):
             getattr(holder, method)()
-    if hasattr(steps := options.get("easycache"), "reset"):  # LazyCache too
+    steps: Any = options.get("easycache")  # LazyCache too
+    if hasattr(steps, "reset"):
         steps.reset()
         # `reset` leaves a rate of zero, by which no step changes anything and all are skipped. A new cache has none.
         steps.relative_transformation_rate = None
