@@ -128,9 +128,9 @@ def test_a_gguf_weight_stays_packed_and_carries_its_lora(pack, gguf_model):
     assert last_report().merged == {Report.READ_DIRECTLY: {path}} and last_report().is_exact()
 
 
-@pytest.mark.parametrize("ranged", [False, True])
+@pytest.mark.parametrize(("ranged", "mode"), [(False, "auto"), (True, "auto"), (True, "merge")])
 @torch.inference_mode()
-def test_a_control_lora_copies_the_model_with_its_loras(ranged):
+def test_a_control_lora_copies_the_model_with_its_loras(ranged, mode):
     unet = FAMILIES["unet"]
     stored, file = zoo.checkpoint(unet), zoo.lora(unet, size=0.1)
     for key, value in stored.tensors.items():  # The zoo does not take the GroupNorms for norms.
@@ -154,8 +154,9 @@ def test_a_control_lora_copies_the_model_with_its_loras(ranged):
 
     expected = second_step(with_lora(base, file))
     assert relative_error(second_step(base), expected) > EFFECT
-    assert relative_error(second_step(stacked(base, (file, {"start": 0.3 * ranged}))), expected) < TOLERANCE
-    assert last_report().branches and last_report().is_exact()
+    ours = stacked(base, (file, {"start": 0.3 * ranged}), lora_mode=mode)
+    assert relative_error(second_step(ours), expected) < TOLERANCE
+    assert bool(last_report().branches) == (mode == "auto") and last_report().is_exact()
 
 
 def cached_int8_kernel(layer):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import comfy.controlnet
 import comfy.ops
 import comfy.samplers
 
@@ -34,6 +35,22 @@ def forget_activations(base: Any, options: Mapping[str, Any]) -> None:
             for slot in writable.model.modules():
                 if hasattr(slot, "key"):
                     slot.key = None
+
+
+def record_control_loras(undo: ExitStack, base: Any) -> list[Callable[[], None]]:
+    """Until `undo` closes, the list gains a call for each Control-LoRA, which takes the weights of `base` anew."""
+    pre_run, calls = comfy.samplers.pre_run_control, []
+
+    def pre_run_control(model: Any, conds: list[dict[str, Any]]) -> None:
+        pre_run(model, conds)
+        for control in (cond.get("control") for cond in conds if model is base):
+            while control is not None:
+                if isinstance(control, comfy.controlnet.ControlLora):
+                    calls.append(functools.partial(control.pre_run, base, base.model_sampling.percent_to_sigma))
+                control = control.previous_controlnet
+
+    cover(undo, comfy.samplers, "pre_run_control", pre_run_control)
+    return calls
 
 
 class References:

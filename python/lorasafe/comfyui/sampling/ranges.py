@@ -24,13 +24,9 @@ class RangeFollower:
     def __init__(
         self, undo: ExitStack, patcher: Any, taken: Taken, schedule: Schedule, layers: Layers, report: Report
     ) -> None:
-        self._patcher, self._taken, self._schedule, self._layers, self._report = (
-            patcher,
-            taken,
-            schedule,
-            layers,
-            report,
-        )
+        self._patcher, self._taken, self._schedule = patcher, taken, schedule
+        self._layers, self._report = layers, report
+        self._control_loras = caches.record_control_loras(undo, patcher.model)
         self._made_with = schedule.current
         self._in_prompts: set[str] | None = set()
         """The layers that ran while a prompt was prepared. `None` once a step has begun."""
@@ -50,6 +46,8 @@ class RangeFollower:
             self._report.add_note(RELOADED)
             load_again(self._patcher, {key: merge.now(self._schedule) for key, merge in merges.items()})
         set_strengths()
+        for take_weights in self._control_loras if merges else ():
+            take_weights()
         self._prompts.prepare_again()
         caches.forget_activations(self._patcher.model, options)  # A step cache must not skip the next call,
         self.references.fill_again()

@@ -14,6 +14,9 @@ from torch import nn
 
 from lorasafe.comfyui.host.swaps import notice_calls
 
+_OPTIONAL = ("^llm_cond_proj$", "^ref_image_patch_embedder$", "^music_projection$")
+"""Layers that Ideogram 4, OmniGen2 and WanDancer run only for a prompt, a reference and music."""
+
 
 def remedy(dynamic_vram: bool) -> str:
     """Under dynamic VRAM, code that reads a weight itself loses even a merged LoRA, as it does in plain ComfyUI."""
@@ -26,7 +29,7 @@ class Blocks:
 
     def __init__(self, model: nn.Module, paths: Iterable[str], optional: Sequence[str]) -> None:
         """`optional` has a regular expression for each group of layers that a block may leave out together."""
-        self._model, self._optional = model, optional
+        self._model, self._optional = model, (*optional, *_OPTIONAL)
         self._layers: dict[str, list[str]] = {}
         for path in paths:
             self._layers.setdefault(self._block_of(path), []).append(path)
