@@ -26,7 +26,10 @@ function lead({ text, stopped, headline, runs, title, cached }) {
 }
 
 function section(parts, name) {
-  const warnings = parts.flatMap((part) => part.warnings).map((line) => notice("ls-warning", "exclamation-triangle", line));
+  // A run repeats the start of what the stack has said of a file.
+  const lines = [...new Set(parts.flatMap((part) => part.warnings))];
+  const fullest = lines.filter((line) => !lines.some((other) => other !== line && other.startsWith(line)));
+  const warnings = fullest.map((line) => notice("ls-warning", "exclamation-triangle", line));
   const pictures = parts.map(({ placement }) => placement && picture(placement));
   return el("section", {}, caption(name), parts.map(lead), warnings.length && el("div.ls-scrolls", {}, warnings), pictures);
 }

@@ -300,6 +300,9 @@ class Editor:
     def select(self, *class_types):
         self.js("(types) => app.canvas.selectItems(types.map(nodeOf))", class_types)
 
+    def open_side_panel(self):
+        self.page.get_by_label("Toggle properties panel").first.dispatch_event("click")
+
     def command(self, name):
         self.js("(name) => app.extensionManager.command.execute(name)", name)
         self.settle()

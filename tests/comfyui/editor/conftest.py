@@ -1,7 +1,8 @@
 """Each test runs on several versions of the front end, and those that take `editor` in both of its renderers.
 
-By default a test runs once on the pinned version and once on the newest, in a different renderer on each, and a
-quarter of them run on the oldest too. `--whole` runs every test everywhere, and `--front-end` on one version.
+By default a test runs on the pinned version and on the newest, in a different renderer on each, and a few run on the
+oldest too. A test with several cases deals them out among its versions. `--whole` runs every case everywhere, and
+`--front-end` on one version.
 """
 
 import zlib
@@ -24,19 +25,35 @@ def pytest_generate_tests(metafunc):
     if named or metafunc.config.getoption("--whole"):
         cases = [(version, renderer) for version in versions for renderer in renderers]
     else:
-        sampled = versions if draw % 4 == 0 else versions[:2]
+        sampled = versions if draw % 5 == 0 else versions[:2]
         cases = [(version, renderers[(draw // 4 + turn) % len(renderers)]) for turn, version in enumerate(sampled)]
     metafunc.parametrize(("front_end", "renderer"), cases, indirect=["front_end"], scope="package")
 
 
 @pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """One version's tests run together, so that its server and its page are started once."""
-    places = [index for index, item in enumerate(items) if "front_end" in getattr(item, "fixturenames", ())]
+    if not (config.getoption("--whole") or config.getoption("--front-end")):
+        left_out = _dealt_to_other_versions(list(filter(_is_ours, items)))
+        items[:] = [item for item in items if item not in left_out]
+    places = [index for index, item in enumerate(items) if _is_ours(item)]
     ours = [items[index] for index in places]
     ours.sort(key=lambda item: (item.callspec.params["front_end"], item.callspec.params["renderer"]))
     for index, item in zip(places, ours, strict=True):
         items[index] = item
+
+
+def _is_ours(item):
+    return "front_end" in getattr(item, "fixturenames", ())
+
+
+def _dealt_to_other_versions(items):
+    cases = {}
+    for item in items:
+        own = [value for name, value in item.callspec.params.items() if name not in ("front_end", "renderer")]
+        if own:
+            cases.setdefault(repr([item.originalname, own]), []).append(item)
+    return {item for turn, runs in enumerate(cases.values()) for item in runs if item is not runs[turn % len(runs)]}
 
 
 @pytest.fixture(scope="package")

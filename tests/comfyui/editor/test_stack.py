@@ -91,17 +91,21 @@ def test_the_parameters_panel_has_each_rows_file_and_controls_and_grows_a_slot(e
     page = editor.page
     editor.open(graph(**files(7), start_2=0.25))
     editor.select(STACK)
-    editor.js("document.querySelector('[aria-label=\"Toggle properties panel\"]').click()")
+    editor.open_side_panel()
     try:
         items = page.locator(".widget-item")
         items.first.wait_for()
         rows = [[f"lora_{n}", f"strength_{n}", f"enabled_{n}", *["start_2"] * (n == 2)] for n in range(1, 8)]
         assert [text.split()[0] for text in items.all_inner_texts()] == [*SETTINGS, *itertools.chain(*rows), "lora_8"]
-        for number in (8, 9):
+        for number in (8, 9):  # The list draws only its first files.
             items.get_by_role("combobox", name=f"lora_{number}").click()
-            page.get_by_role("option", name=f"klein_{number}").click()
+            page.get_by_role("option", name=f"flux1_{number - 6}").click()
         items.get_by_role("combobox", name="lora_10").wait_for()
-        assert [slot["lora"] for slot in editor.slots()] == list(files(9).values())
+        assert [slot["lora"] for slot in editor.slots()] == [
+            *files(7).values(),
+            "flux1_2.safetensors",
+            "flux1_3.safetensors",
+        ]
     finally:
         editor.setting("Comfy.RightSidePanel.IsOpen", False)
 

@@ -118,14 +118,14 @@ def test_the_template_browser_shows_a_thumbnail_and_opens_an_example_whose_help_
     canvas.until(f"[...document.images].some((it) => it.alt === '{title}' && it.naturalWidth === 400)")
     browser.get_by_text(title).first.click()
     canvas.until("nodeOf('Placement_LoRASafe')")
-    canvas.setting("Comfy.Canvas.SelectionToolbox", True)
     try:
         canvas.select(COMPILE)
-        page.get_by_test_id("info-button").click()
+        canvas.open_side_panel()
+        page.get_by_role("tab", name="Info").click()
         meaning = page.get_by_text("multiply in 8 bits").bounding_box()
         assert meaning["x"] + meaning["width"] <= page.viewport_size["width"]
+        page.get_by_role("tab", name="Parameters").click()
     finally:
-        canvas.setting("Comfy.Canvas.SelectionToolbox", False)
         canvas.setting("Comfy.RightSidePanel.IsOpen", False)
 
 
