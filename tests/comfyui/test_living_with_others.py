@@ -189,7 +189,10 @@ def test_a_load_inside_a_model_call_neither_doubles_a_patch_nor_leaves_one_behin
     expected = run(lambda patcher: patcher)
     inputs = {"engine": "torch", "lora_mode": "branch", "compile_transformer_only": True} if engine == "torch" else {}
     assert relative_error(run(lambda patcher: compiled(patcher, **inputs)), expected) < TOLERANCE
-    assert PROJ in last_report().merged["another node loaded the model again during the run"]
+    if loaded == "itself":
+        assert last_report().fused and PROJ in last_report().branches and not last_report().merged
+    else:
+        assert PROJ in last_report().merged["another node loaded the model again during the run"]
 
 
 def test_a_sampler_finds_and_leaves_on_the_model_what_it_would_without_us():

@@ -12,9 +12,10 @@ import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
 from helpers import EFFECT, TOLERANCE, compiled, leaf_count, with_seeded_lora
-from lorasafe.lab.comfyui.seeded import conditioning, latent, model, sample
-from lorasafe.lab.seeded import Spec, noise, relative_error
+from lorasafe.lab.comfyui.seeded import conditioning, latent, model, sample, with_lora
+from lorasafe.lab.seeded import Spec, lora, noise, relative_error
 from lorasafe.report import last_report
+from stacking import stacked
 
 SPEC = Spec("flux1", hidden=128)
 MERGED = "time_in.out_layer"
@@ -74,7 +75,16 @@ def test_a_model_forward_that_is_swapped_for_some_steps_keeps_the_lora():
 
 
 def sample_and_load_between_steps(patcher):
-    return sample(patcher, steps=3, callback=lambda *_: comfy.model_management.load_models_gpu([patcher]))
+    clone = patcher.clone()
+    return sample(patcher, steps=3, callback=lambda *_: comfy.model_management.load_models_gpu([clone]))
+
+
+def test_a_node_that_loads_its_own_model_between_steps_is_refused_where_a_range_would_be_lost(models_folder):
+    base, file = model(SPEC), lora(SPEC, 1)
+    with pytest.raises(ValueError, match="lora_1 would act outside its range"):
+        sample_and_load_between_steps(stacked(base, (file, {"end": 0.1})))
+    at_every_step = sample_and_load_between_steps(stacked(base, (file, {"end": 0.99})))
+    assert relative_error(at_every_step, sample(with_lora(base, file), steps=3)) < TOLERANCE
 
 
 def test_a_node_that_loads_its_own_model_between_steps_does_not_double_the_lora():

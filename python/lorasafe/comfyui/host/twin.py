@@ -14,6 +14,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
+import comfy.model_management
 import torch
 from comfy.weight_adapter import WeightAdapterBase
 from torch.utils.weak import WeakIdKeyDictionary
@@ -24,6 +25,8 @@ from lorasafe.comfyui.host.swaps import cover
 _lock = threading.Lock()
 _serials = WeakIdKeyDictionary()  # `id` is reused once an object dies. These numbers are not.
 _counter = itertools.count()
+_running: list[tuple[int, Any]] = []
+"""For each run in progress, the innermost last: the `id` of the user's patcher, and the one that is loaded for it."""
 _LAST = "lorasafe_last_twin"
 _SHARED = ("model_options", "attachments", "object_patches", "wrappers")
 """What other code changes in these during a run, it changes on the user's MODEL."""
@@ -75,6 +78,22 @@ def twin(patcher: Any, patches: dict[str, list[Any]], hook_patches: dict[Any, An
         # A patcher that dies ejects and unpins what all clones share, perhaps in the middle of another's run.
         clone.eject_model()
         clone.pinned = set()
+
+
+def load_in_place_of(undo: ExitStack, patcher: Any, loaded: Any) -> None:
+    """Until `undo` closes, code that asks ComfyUI to load the user's `patcher` has `loaded` stay on the device.
+
+    Nodes ask for that in the middle of a run, after they have used another model. It would merge the LoRAs.
+    """
+    load = comfy.model_management.load_models_gpu
+
+    def load_models_gpu(models: Any, *args: Any, **kwargs: Any) -> Any:
+        twins = {} if kwargs.get("force_patch_weights") else dict(_running)  # A save needs them merged.
+        return load([twins.get(id(model), model) for model in models], *args, **kwargs)
+
+    _running.append(entry := (id(patcher), loaded))
+    undo.callback(_running.remove, entry)
+    cover(undo, comfy.model_management, "load_models_gpu", load_models_gpu)
 
 
 def load_again(loaded: Any, patches: dict[str, list[Any]]) -> None:

@@ -70,6 +70,11 @@ class Schedule:
     def acts_now(self, strength: Any) -> bool:
         return (window := self.switch(strength)) is ALWAYS or window in self.current
 
+    def is_off(self, strength: SlotStrength) -> bool:
+        """Whether this is one of the run's ranges, and the present step is outside it."""
+        window = self._windows.get((strength.start, strength.end, strength.slot))
+        return window is not None and window not in self.current
+
     def may_act(self, switch: Hashable) -> bool:
         """Whether it overlaps this run at all. Some samplers also call the model between their steps."""
         low, high = min(self._sigmas), max(self._sigmas)

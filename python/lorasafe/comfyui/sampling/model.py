@@ -173,6 +173,8 @@ class ModelRunner:
         self._settle()
         output = self._ranges.references.record(call, options) if self._ranges else call()
         if self._ownership.was_reloaded():
+            if self._ranges:
+                self._ranges.refuse_merged_slots(self._ownership.other_loader)
             merged.report_all_merged(self._ownership.other_loader, self._context.report, RELOADED, hooks=False)
             cannot_fuse(self._context.settings, self._context.report, Fallback(Reason.ANOTHER_NODE, RELOADED))
         return output

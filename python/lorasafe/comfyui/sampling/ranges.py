@@ -12,6 +12,7 @@ from typing import Any
 
 from lorasafe.comfyui.host import caches
 from lorasafe.comfyui.host.twin import load_again
+from lorasafe.comfyui.lora.ranges import slot_strengths
 from lorasafe.comfyui.lora.schedule import Schedule, Window
 from lorasafe.comfyui.lora.takeover import Taken
 from lorasafe.comfyui.sampling.layers import Layers
@@ -52,6 +53,15 @@ class RangeFollower:
         caches.forget_activations(self._patcher.model, options)  # A step cache must not skip the next call,
         self.references.fill_again()
         caches.forget_activations(self._patcher.model, options)  # nor keep it.
+
+    def refuse_merged_slots(self, other: Any) -> None:
+        """Stops a run in which other code has loaded the patcher `other`, if that has a slot that should be off."""
+        for patches in other.patches.values():
+            for strength in filter(self._schedule.is_off, slot_strengths(patches)):
+                raise ValueError(
+                    f"Another node loaded its own copy of this MODEL during sampling, so {strength.slot} would act "
+                    "outside its range. Remove that node, or set the slot's start to 0 and its end to 1."
+                )
 
     @contextmanager
     def _preparing_a_prompt(self) -> Iterator[None]:

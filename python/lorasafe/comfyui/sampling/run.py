@@ -24,7 +24,7 @@ from lorasafe.comfyui.host.layer_calls import honour_force_forward
 from lorasafe.comfyui.host.merges import explain_hook_failures
 from lorasafe.comfyui.host.second_models import Held
 from lorasafe.comfyui.host.swaps import cover, wrap_first
-from lorasafe.comfyui.host.twin import twin
+from lorasafe.comfyui.host.twin import load_in_place_of, twin
 from lorasafe.comfyui.lora import kept, merged, ranges, takeover
 from lorasafe.comfyui.lora.schedule import Schedule
 from lorasafe.comfyui.sampling.layers import compute_dtype
@@ -65,6 +65,7 @@ def taken_over(guider: Any, held: Held, given: Mapping[str, Any], asked: Request
         loaded = patcher
         if not taken.leaves_all(patcher):
             loaded = undo.enter_context(twin(patcher, taken.remaining, taken.remaining_hooks))
+        load_in_place_of(undo, patcher, loaded)
         if taken.hook_reasons:
             explain_hook_failures(undo, loaded, "; ".join(sorted(taken.hook_reasons)))
         for place in (held, *second_models.others(guider)):  # A guider may hold one MODEL twice.
