@@ -114,7 +114,16 @@ class Prompts:
             cover(undo, comfy.ops, "run_every_op", run_every_op)
             conds: dict[str, Any] = prepare(**given)
         if ran_a_layer:
-            self._prepared.append((functools.partial(prepare, **given), conds))
+            shapes = getattr(self._patcher.model, "latent_shapes", None)
+            self._prepared.append((functools.partial(self._with_shapes, shapes, prepare, given), conds))
+        return conds
+
+    def _with_shapes(self, shapes: Any, prepare: Any, given: dict[str, Any]) -> dict[str, Any]:
+        """H3 scales its sound by the model's `latent_shapes`, which a guider may have set since the first time."""
+        with ExitStack() as undo:
+            if getattr(self._patcher.model, "latent_shapes", None) is not shapes:
+                cover(undo, self._patcher.model, "latent_shapes", shapes)
+            conds: dict[str, Any] = prepare(**given)
         return conds
 
 
