@@ -12,9 +12,12 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from comfy.model_patcher import ModelPatcher
+from comfy.patcher_extension import WrappersMP
 from comfy.samplers import CFGGuider
 
-from lorasafe.comfyui.host.swaps import cover
+from lorasafe.comfyui.host.swaps import cover, wrap_first
+
+_STARTED = "lorasafe_started_models"
 
 _NOT_OTHERS = ("model_patcher", "loaded_models", "uncond_loaded")
 """A guider's main MODEL, and its lists of what a run has loaded, which may be left from an earlier run."""
@@ -45,6 +48,24 @@ def others(guider: Any) -> Iterator[Held]:
     places = [Held(vars(guider), name) for name in own]
     places += [Held(models, index) for models in lists for index in range(len(models))]
     return (place for place in places if isinstance(place.get(), ModelPatcher))
+
+
+def load_together(guider: Any) -> None:
+    """Has the main model of this run load with those that the guider has already started, such as a negative one.
+
+    Loaded alone, it may push them off the device, and nothing would bring them back.
+    """
+
+    def prepare_sampling(executor: Any, patcher: Any, *args: Any, **kwargs: Any) -> Any:
+        held = (place.get() for place in others(guider))
+        started = [
+            it for it in held if it.model is not patcher.model and getattr(it.model, "current_patcher", None) is it
+        ]
+        with ExitStack() as undo:
+            cover(undo, patcher, "additional_models", patcher.additional_models | {_STARTED: started})
+            return executor(patcher, *args, **kwargs)
+
+    wrap_first(guider.model_options, WrappersMP.PREPARE_SAMPLING, _STARTED, prepare_sampling)
 
 
 @functools.cache

@@ -18,7 +18,7 @@ from lorasafe import report
 from lorasafe.comfyui import families
 from lorasafe.comfyui.fused.family import Family
 from lorasafe.comfyui.fused.footprint import Footprint, planner_model
-from lorasafe.comfyui.host import batching, bypass, methods
+from lorasafe.comfyui.host import batching, bypass, methods, second_models
 from lorasafe.comfyui.host.editor import PlacementInputError
 from lorasafe.comfyui.host.placed_patcher import Placed, placed
 from lorasafe.comfyui.host.places import Layout
@@ -38,6 +38,7 @@ MUST_JOIN = (
     "Another node, such as NAG, works only when the positive and the negative prompt share a batch. Without that "
     "node they can run one after the other."
 )
+UNPLANNED = "only a sampler's main model is planned, so this one's weights were all streamed from RAM"
 SPLIT = (
     f"{NODE} split this model over several devices, and another node's patch seems to keep its tensors on "
     "one. Give it a single device in budgets, or remove that node."
@@ -86,6 +87,7 @@ class _Sampling(NamedTuple):
 
 def _outer_sample(executor: Any, *args: Any, **kwargs: Any) -> Any:
     guider = executor.class_obj
+    second_models.load_together(guider)
     with ExitStack() as undo:
         mask = session.sampling_arguments(args, kwargs).get("denoise_mask")
         guider.model_options["transformer_options"][KEY] = _Sampling(undo, guider, kwargs.get("latent_shapes"), mask)
@@ -99,7 +101,8 @@ def _prepare_sampling(executor: Any, patcher: Any, shape: Any, conds: Any, *args
     sampling = options.pop(KEY, None)
     if sampling is None:  # Other code is loading the model, and no run follows whose end would undo our hooks.
         return executor(patcher, shape, conds, *args, **kwargs)
-    if not isinstance(patcher, Placed) or patcher.get_additional_models_with_key("multigpu"):
+    is_placed = isinstance(patcher, Placed) and patcher.load_device == patcher.budgets.devices[0]
+    if not is_placed or patcher.get_additional_models_with_key("multigpu"):
         raise ValueError(f"{NODE} and another node both decide where this model goes. Remove one of them.")
 
     undo, run = sampling.undo, options.get(runs.OPTION)
@@ -159,6 +162,14 @@ def _prepare_sampling(executor: Any, patcher: Any, shape: Any, conds: Any, *args
     batching.limit(undo, patcher, prompts * shape[0], kept_apart)
     _route(undo, patcher, layout)
     return prepared
+
+
+def run_unplanned(undo: ExitStack, guider: Any, patcher: Placed, running: report.Report) -> None:
+    """Until `undo` closes, `patcher` runs as the guider's second model, and leaves the device to the main one."""
+    running.warn(UNPLANNED)
+    patcher.follow(Layout({"": (patcher.load_device, True)}))
+    second_models.load_together(guider)
+    _route(undo, patcher, patcher.layout)
 
 
 def _inpaints(mask: torch.Tensor | None, shape: Sequence[int]) -> bool:

@@ -53,5 +53,3 @@ def give_own_options(model_options: dict[str, Any], patcher: Any, report: Report
         return type(patcher.model).apply_model(patcher.model, *inputs, options, **kwargs)
 
     wrap_first(model_options, kind, key, with_own_options)
-    if any(topic == "placement" for _, topic in request(patcher).nodes):
-        report.warn("only a sampler's main model is planned, so this one's weights were all streamed from RAM")

@@ -98,6 +98,10 @@ def _reported_run(guider: Any, held: Held, sample: Callable[[], Any], given: dic
             from lorasafe.comfyui.sampling.run import taken_over
 
             undo.enter_context(taken_over(guider, held, given, asked, report))
+        if hasattr(patcher, "budgets") and held.get() is not guider.model_patcher:
+            from lorasafe.comfyui.sampling.placed import run_unplanned
+
+            run_unplanned(undo, guider, held.get(), report)
         output = sample()
     merged.report_skipped(patcher, report, skipped)
     merged.report_rounding(patcher, report)
