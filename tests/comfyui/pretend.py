@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 RAM = torch.device("cpu")
-CROSSING = ("copy_", "index", "_has_compatible_shallow_copy_type")
+CROSSING = ("copy_", "index", "index_put_", "_has_compatible_shallow_copy_type")
 """The operators that CUDA lets take their later arguments from elsewhere."""
 
 

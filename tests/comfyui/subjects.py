@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 
+import comfy.sd
+import torch
 from comfy.ldm.chroma.model import ChromaParams
 from comfy.ldm.chroma_radiance.model import ChromaRadianceParams
 from lorasafe.lab.comfyui import zoo
@@ -29,7 +31,26 @@ class Subject:
 
     @functools.cached_property
     def checkpoint(self):
-        return zoo.checkpoint(self.family)
+        stored = zoo.checkpoint(self.family)
+        for key, values in stored.tensors.items():
+            if values.ndim == 1 and key.endswith(".0.weight") and "norm" not in key:  # A UNet's group norms.
+                values += 1
+        return stored
+
+    @functools.cached_property
+    def other_checkpoint(self):
+        return zoo.checkpoint(self.family, seed=1)
+
+    @functools.cached_property
+    def blocks(self):
+        """The blocks of the lists that hold the first and the last."""
+        lists = {path.rpartition(".")[0] for path in (self.first, self.last)}
+        return {".".join(parts[:2]) for path in self.linears if (parts := path.split("."))[0] in lists}
+
+    @property
+    def middle(self):
+        """A block at which no channel aims."""
+        return self.first.removesuffix("0") + "1"
 
     @functools.cached_property
     def linears(self):
@@ -37,11 +58,25 @@ class Subject:
 
     def model(self):
         """A new model, on its own copy of the weights."""
-        tensors = {key: tensor.clone() for key, tensor in self.checkpoint.tensors.items()}
-        return zoo.load(dataclasses.replace(self.checkpoint, tensors=tensors))
+        return loaded(self.checkpoint)
+
+    def other_model(self):
+        """The same with other weights."""
+        return loaded(self.other_checkpoint)
 
     def lora(self, seed=1, rank=4, size=0.1, **options):
         return zoo.lora(self.family, seed, rank, size=size, **options)
+
+
+@torch.inference_mode()
+def loaded(checkpoint, disable_dynamic=False):
+    """ComfyUI calls this again for a deep copy of the model, or for one without dynamic VRAM."""
+    zoo.allow_any_family()
+    tensors = {key: tensor.clone() for key, tensor in checkpoint.tensors.items()}
+    options = {"disable_dynamic": True} if disable_dynamic else {}
+    model = comfy.sd.load_diffusion_model_state_dict(tensors, {}, dict(checkpoint.metadata), **options)
+    model.cached_patcher_init = loaded, (checkpoint,)
+    return model
 
 
 def _subject(name, family, first, in_first, last, in_last, **facts):
@@ -61,6 +96,12 @@ def _other(name, blocks, in_first, in_last, family=None, **sizes):
     return _subject(
         name, (family or zoo.FAMILIES[name]).resized(**sizes), f"{blocks}.0", in_first, f"{blocks}.2", in_last
     )
+
+
+def _like_wan(name, host_class, **config):
+    wan = SUBJECTS["wan"]
+    family = dataclasses.replace(wan.family.resized(((16, 2, 4, 4),), **config), host_class=host_class)
+    return dataclasses.replace(wan, name=name, family=family)
 
 
 FLUX1 = zoo.FAMILIES["flux1"].resized(((16, 6, 10),))
@@ -111,4 +152,16 @@ SUBJECTS = {subject.name: subject for subject in (
            num_layers=3, num_attention_heads=1, audio_num_attention_heads=2, connector_num_attention_heads=1,
            cross_attention_dim=128, audio_cross_attention_dim=128, caption_channels=128),
 )}
+_UNET = zoo.Family("SD15", dict(
+    image_size=32, in_channels=4, out_channels=4, model_channels=64, channel_mult=[1, 2], num_res_blocks=[1, 1],
+    transformer_depth=[2, 0], transformer_depth_middle=1, transformer_depth_output=[0] * 4, context_dim=64,
+    use_spatial_transformer=True, legacy=False, num_heads=-1, num_head_channels=64,
+), ((4, 8, 8),), 64)
+ONLY_BY_NAME = {subject.name: subject for subject in (
+    _subject("unet", _UNET, "input_blocks.1.1.transformer_blocks.0", "attn1.to_v attn1.to_out.0 -",
+             "middle_block.1.transformer_blocks.0", "ff.net.0.proj ff.net.2 norm1 norm2"),
+    _like_wan("causal_wan", "WAN21_CausalAR_T2V"),
+    _like_wan("animate2", "WAN_Animate2", in_dim=36),
+)}
+"""Models whose blocks we do not fuse, for the channels of the nodes that are made for them."""
 # fmt: on

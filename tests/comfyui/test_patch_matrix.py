@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import random
 
 import pytest
 import torch
@@ -12,8 +13,11 @@ from lorasafe.lab.comfyui.seeded import with_lora
 from lorasafe.lab.seeded import Spec, relative_error
 from lorasafe.report import last_report
 from subjects import FLUX1, KLEIN, flux
+from ways import FELL_BACK, WAYS, assert_way, taking, way_of
 
 LEVELS = (0, 1, 2, 0)
+NAMES = [name for name, channel in CHANNELS.items() if channel.exact_report]
+SAMPLE = 6
 TWO_BLOCKS = flux("flux1", FLUX1, 1, "img_mod.lin"), flux("klein", KLEIN, 1)
 
 
@@ -36,14 +40,14 @@ def eager(name, level, subject):
 
 
 @pytest.mark.parametrize("strict", [False, True], ids=["every leaf", "strict"])
-@pytest.mark.parametrize("name", [name for name, channel in CHANNELS.items() if channel.exact_report])
+@pytest.mark.parametrize("name", NAMES)
 def test_a_patch_is_added_changed_and_removed(name, strict):
     channel = CHANNELS[name]
     if channel.lacks:
         pytest.skip(channel.lacks)
     subject = next(filter(channel.fits, TWO_BLOCKS))
     expected = [eager(name if level else "diff", level, subject) for level in LEVELS]
-    assert all(relative_error(a, b) > EFFECT for a, b in itertools.combinations(expected[:3], 2))
+    assert all(a.shape != b.shape or relative_error(a, b) > EFFECT for a, b in itertools.combinations(expected[:3], 2))
 
     base, node = with_a_lora(subject), functools.partial(compiled, compile_transformer_only=strict)
     ours = node(base)
@@ -51,6 +55,26 @@ def test_a_patch_is_added_changed_and_removed(name, strict):
         got = run(channel, level, subject, ours) if downstream else run(channel, level, subject, base, node)
         assert relative_error(got, latent) < TOLERANCE, (level, downstream)
         assert_path(last_report(), channel if level else None, subject, strict)
+
+
+def pytest_generate_tests(metafunc):
+    if "way" in metafunc.fixturenames:
+        cases = [(name, way) for name in NAMES for way in WAYS[1:] if not CHANNELS[name].lacks]
+        whole = metafunc.config.getoption("--whole")
+        metafunc.parametrize(("name", "way"), cases if whole else random.Random(0).sample(cases, SAMPLE))
+
+
+def test_a_patch_is_added_changed_and_removed_with_the_tuner_on(name, way):
+    channel = CHANNELS[name]
+    subject = next(filter(channel.fits, TWO_BLOCKS))
+    ours = compiled(with_a_lora(subject))
+    with taking(way):
+        for level in (1, 2, 0):
+            expected = eager(name if level else "diff", level, subject)
+            assert relative_error(run(channel, level, subject, ours), expected) < TOLERANCE, level
+            fell_back = {block for block in subject.blocks if way_of(block, last_report()) == FELL_BACK}
+            assert fell_back == (channel.unfuses(subject) if level else set())
+    assert_way(last_report(), way, subject.first)
 
 
 def assert_path(report, channel, subject, strict):

@@ -1,170 +1,204 @@
-"""Every channel, on every family, through each of our nodes alone and all together, before and after them.
+"""Every channel through each of our nodes, before and after them, in every way of the tuner's and with ranges.
 
-Each case must give plain ComfyUI's latent, by the path that the node is for, and leave the base model bit-identical.
-A seeded sample runs by default. `pytest --whole tests/comfyui/test_product_matrix.py -k wan` runs all of one family.
+Each case must give plain ComfyUI's result at every step, by the path that the nodes are for, and leave the base model
+bit-identical. A channel meets each node, order, range, way and family, but not in every combination. A seeded sample
+runs by default. `pytest --whole tests/comfyui/test_product_matrix.py -k wan` runs all of one family.
 """
 
 import contextlib
 import functools
 import itertools
 import random
+from typing import NamedTuple
 
 import pytest
 import torch
-from channels import CHANNELS, Job
-from helpers import TOLERANCE
+from channels import CHANNELS
+from channels.job import unchanged
+from helpers import EFFECT, TOLERANCE
 from lorasafe import report as reports
 from lorasafe.comfyui.sampling import placed
-from lorasafe.lab.comfyui.seeded import with_lora
-from lorasafe.lab.seeded import relative_error
+from lorasafe.engine.tuning import FUSED
+from matrix import SPANS, Plain, folded_layer, lora_file, run, worst_error
 from placing import PANELS, node, place, pretending
-from subjects import SUBJECTS
+from stacking import stacked
+from subjects import ONLY_BY_NAME, SUBJECTS
+from ways import FELL_BACK, PINNED, WAYS, assert_way, taking, way_of
 
-NODES = {
-    "stack": ["stack"],
-    "compile": ["compile"],
-    "swap": ["swap"],
-    "streamed": ["streamed"],
-    "split": ["split"],
-    "all": ["stack", "swap", "compile", "streamed"],
-}
+EVERY_SUBJECT = SUBJECTS | ONLY_BY_NAME
+TOGETHER = ("stack+compile", "stack+swap+compile+streamed", "stack+swap+compile+split")
 """`streamed` and `split` are the placement node on the real CPU and on two pretend devices."""
 ORDERS = ("before", "after")
 """Where the channel is, from our nodes."""
-SAMPLE = 60
+CASES_OF_A_SIMPLE_CHANNEL = 2
+SAMPLE = 80
+
+
+class Case(NamedTuple):
+    subject: str
+    channel: str
+    nodes: str
+    order: str
+    span: str = "always"
+    way: str = FUSED
+
+
 ALWAYS = [
-    ("flux1", "nag", "streamed", "after"),
-    ("flux1", "hook_after_other_patches", "streamed", "after"),
-    ("flux1", "bypass_lora_on_every_layer", "split", "after"),
-    ("flux1", "callback_on_load", "streamed", "before"),
-    ("flux1", "attribute_on_the_model", "streamed", "before"),
-    ("flux1", "sampler_with_its_own_loop", "split", "after"),
-    ("flux1", "load_inside_a_call", "all", "after"),
-    ("h3", "low_vram", "split", "before"),
-    ("h3", "replaced_leaf_forward", "all", "before"),
+    Case("flux1", "nag", "streamed", "after"),
+    Case("flux1", "hook_after_other_patches", "streamed", "after"),
+    Case("flux1", "bypass_lora_on_every_layer", "split", "after"),
+    Case("flux1", "callback_on_load", "streamed", "before"),
+    Case("flux1", "attribute_on_the_model", "streamed", "before"),
+    Case("flux1", "sampler_with_its_own_loop", "split", "after"),
+    Case("flux1", "load_inside_a_call", TOGETHER[1], "after"),
+    Case("flux1", "sent_to_the_cpu", "split", "after"),
+    Case("chroma", "our_nodes_on_the_second_model_alone", "split", "after"),
+    Case("flux1", "second_model_with_the_same_nodes", TOGETHER[2], "before"),
+    Case("flux1", "load_between_calls", "stack", "after", "early"),
+    Case("h3", "one_model_on_both_inputs", "stack", "after", "late"),
+    Case("h3", "low_vram", "split", "before"),
+    Case("h3", "replaced_leaf_forward", TOGETHER[1], "before"),
 ]
 """Cases that have failed, and so are in every sample."""
 
 
+def set_ups(name):
+    """Each node alone in both orders, and then several together. Ranges and ways take turns in both groups."""
+    channel, draw = CHANNELS[name], random.Random(name)
+
+    def turns(axis):
+        return itertools.cycle(draw.sample(axis, len(axis)))
+
+    orders, spans, ranges, groups = map(turns, (ORDERS, SPANS, SPANS[1:], TOGETHER))
+    alone = [("stack", order, span, FUSED) for order in ORDERS for span in ("always", next(ranges))]
+    if channel.only[0] in ONLY_BY_NAME:
+        together = [("stack+swap", next(orders), span, FUSED) for span in SPANS]
+    else:
+        alone += [("compile", next(orders), "always", way) for way in WAYS]
+        alone += [(nodes, order, "always", FUSED) for nodes in ("swap", "streamed", "split") for order in ORDERS]
+        together = [(next(groups), next(orders), next(spans), way) for way in draw.sample(WAYS, len(WAYS))]
+    rows = together[:CASES_OF_A_SIMPLE_CHANNEL] if channel.simple else alone + together
+    rows = sorted({(nodes, order, "always" if channel.no_range else span, way) for nodes, order, span, way in rows})
+    return draw.sample(rows, len(rows))
+
+
+def can_run(subject, name):
+    subject, channel = EVERY_SUBJECT[subject], CHANNELS[name]
+    return subject.family.runs_here() and channel.fits(subject) and not channel.lacks
+
+
 def pytest_generate_tests(metafunc):
-    def can_run(subject, channel, *_):
-        return SUBJECTS[subject].family.runs_here() and CHANNELS[channel].fits(SUBJECTS[subject])
-
-    cases = [case for case in itertools.product(SUBJECTS, CHANNELS, NODES, ORDERS) if can_run(*case)]
-    cases = [case for case in cases if not CHANNELS[case[1]].lacks]
+    cases = []
+    for name in CHANNELS:
+        subjects = itertools.cycle(subject for subject in EVERY_SUBJECT if can_run(subject, name))
+        cases += [Case(subject, name, *row) for subject, row in zip(subjects, set_ups(name), strict=False)]
     if not metafunc.config.getoption("--whole"):
-        chosen = {*ALWAYS, *random.Random(0).sample(cases, SAMPLE)}
-        cases = [case for case in cases if case in chosen]
-    metafunc.parametrize("case", cases, ids="-".join)
+        cases = random.Random(0).sample(cases, SAMPLE)
+    cases = {*cases, *(case for case in ALWAYS if can_run(case.subject, case.channel))}
+    metafunc.parametrize("case", sorted(cases), ids="-".join)
 
 
 @functools.cache
-def lora_file(subject):
-    return subject.lora()
+def plain_comfyui(subject):
+    return Plain(subject, subject.model, lora_file(subject))
 
 
-@torch.inference_mode()
-def run(subject, base, channel, upstream, downstream):
-    with contextlib.ExitStack() as undo:
-        job = Job(subject, upstream(base), undo)
-        if channel:
-            channel.apply(job, 1)
-        job.patcher = downstream(job.patcher)
-        return job.sample().cpu()
+def our_nodes(subject, names, controls):
+    """A function that sends a model through them."""
+    steps = {
+        "stack": lambda patcher: stacked(patcher, (lora_file(subject), controls)),
+        "compile": lambda patcher: node("TorchCompileModel", patcher)[0],
+        "swap": lambda patcher: node("AttentionSwap", patcher, "torch_flash")[0],
+        "streamed": place,
+        "split": place,
+    }
+    return lambda patcher: functools.reduce(lambda patcher, name: steps[name](patcher), names, patcher)
 
 
-def stock_loader(subject):
-    return lambda patcher: with_lora(patcher, lora_file(subject))
+def test_plain_comfyuis_steps_and_an_untouched_base(case, models_folder, monkeypatch):
+    subject, channel, names = EVERY_SUBJECT[case.subject], CHANNELS[case.channel], case.nodes.split("+")
+    plain, base = plain_comfyui(subject), subject.model()
+    skip_a_channel_that_does_nothing(plain, case.channel)
+    lora = "downstream" if case.order == "before" and "stack" in names else "upstream"
+    expected = plain.steps(case.channel, lora, case.span)
+    if case.span != "always":
+        with_lora, without = (plain.run(case.channel, side).steps for side in (lora, None))
+        assert all(worst_error([a], [b]) > EFFECT for a, b in zip(with_lora, without, strict=True))
 
-
-def unchanged(patcher):
-    return patcher
-
-
-@functools.cache
-def plain(subject, name=None, lora="first"):
-    """Plain ComfyUI's latent, with the stock loader's LoRA upstream of the channel, downstream of it, or nowhere."""
-    loaders = (stock_loader(subject) if lora == side else unchanged for side in ("first", "last"))
-    return run(subject, subject.model(), CHANNELS.get(name), *loaders)
-
-
-class Ours:
-    """Our nodes on one subject."""
-
-    def __init__(self, subject, folder, names):
-        self.subject, self.folder, self.names = subject, folder, names
-
-    def __call__(self, patcher):
-        for name in self.names:
-            patcher = getattr(self, name)(patcher)
-        return patcher
-
-    def stack(self, patcher):
-        path = self.folder / "loras" / f"matrix_{self.subject.name}.safetensors"
-        if not path.exists():
-            lora_file(self.subject).save(path)
-        return node("LoRAStack", patcher, lora_1=path.name, strength_1=1.0)[0]
-
-    def compile(self, patcher):
-        return node("TorchCompileModel", patcher)[0]
-
-    def swap(self, patcher):
-        return node("AttentionSwap", patcher, "torch_flash")[0]
-
-    def streamed(self, patcher):
-        return place(patcher)
-
-    split = streamed
-
-
-def test_plain_comfyuis_latent_and_an_untouched_base(case, models_folder, monkeypatch):
-    subject, channel, names, order = SUBJECTS[case[0]], CHANNELS[case[1]], NODES[case[2]], case[3]
-    ours, stock = Ours(subject, models_folder, names), unchanged if "stack" in names else stock_loader(subject)
-    sides = (stock, ours) if order == "before" else (lambda patcher: ours(stock(patcher)), unchanged)
-    base = subject.model()
-
-    patched, unpatched = plain(subject, case[1]), plain(subject)
-    if patched.shape == unpatched.shape and relative_error(patched, unpatched) < 2 * TOLERANCE:
-        assert subject.name != "flux1", "the channel does nothing"
-        pytest.skip("in plain ComfyUI, the channel does nothing to this family")
-    expected = plain(subject, case[1], "last" if order == "before" and "stack" in names else "first")
-
+    ours = our_nodes(subject, names, plain.controls(case.channel, lora, case.span))
+    stock = unchanged if "stack" in names else plain.stock_loader
+    sides = (stock, ours) if case.order == "before" else (lambda patcher: ours(stock(patcher)), unchanged)
+    refusal = next(filter(None, map(channel.refused.get, [*names, *itertools.product(names, [case.order])])), None)
     monkeypatch.setattr(reports, "_last", None)
-    with contextlib.ExitStack() as undo:
-        if "split" in names:
-            undo.enter_context(pretending(1 << 30, 1 << 30, workspace=PANELS))
-        if {"streamed", "split"} & set(names):
-            monkeypatch.setattr(placed, "plan_model", tight(placed.plan_model))
-        assert relative_error(run(subject, base, channel, *sides), expected) < TOLERANCE
-    if not channel.leaves_our_nodes:
-        assert_path(reports.last_report(), names)
-    if "compile" in names and channel.exact_report and not channel.blocks:
-        assert reports.last_report().fused and not reports.last_report().host_blocks
+    with taking(case.way, placed=bool({"streamed", "split"} & set(names))), tight_budgets(names, monkeypatch):
+        if refusal:
+            with pytest.raises(ValueError, match=refusal):
+                run(subject, base, case.channel, *sides)
+        else:
+            steps = run(subject, base, case.channel, *sides).steps
 
-    assert torch.equal(run(subject, base, None, unchanged, unchanged), plain(subject, lora=None))
+    if not refusal:
+        assert worst_error(steps, expected) < TOLERANCE
+        if not channel.leaves_our_nodes:
+            assert_path(reports.last_report(), case, subject, channel)
+
+    assert torch.equal(run(subject, base, first_step=1).steps, plain.run(None, None, 1).steps)
     weights = base.model.diffusion_model.state_dict()
     assert all(torch.equal(weights[key], stored) for key, stored in subject.checkpoint.tensors.items())
 
 
-def tight(planner):
-    """The planner, with budgets that fall just short of what the run would take on one device."""
+def skip_a_channel_that_does_nothing(plain, name):
+    """A channel that fits every family may act on some alone, but it must on FLUX.1 and on those that it names."""
+    channel = CHANNELS[name]
+    patched, unpatched = (plain.run(each, "upstream").steps for each in (name, channel.against))
+    if channel.against != name and patched.shape == unpatched.shape and worst_error(patched, unpatched) < 2 * TOLERANCE:
+        assert plain.subject.name != "flux1" and len(channel.only) > 3, "the channel does nothing"
+        pytest.skip("in plain ComfyUI, the channel does nothing to this family")
 
-    def plan(tensors, workload, budgets, available):
-        (share,) = planner(tensors, workload, budgets[:1], available).shares
-        return planner(tensors, workload, [(name, share.peak_bytes - 1) for name, _ in budgets], available)
 
-    return plan
+@contextlib.contextmanager
+def tight_budgets(names, monkeypatch):
+    """The planner gets budgets that fall just short of what the run would take on one device."""
+    with pretending(1 << 30, 1 << 30, workspace=PANELS) if "split" in names else contextlib.nullcontext():
+        planner = placed.plan_model
+
+        def plan(tensors, workload, budgets, available):
+            (share,) = planner(tensors, workload, budgets[:1], available).shares
+            return planner(tensors, workload, [(name, share.peak_bytes - 1) for name, *_ in budgets], available)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(placed, "plan_model", plan)
+            yield
 
 
-def assert_path(report, names):
-    if "stack" in names:
-        assert report.branches or report.merged
+def assert_path(report, case, subject, channel):
+    names = case.nodes.split("+")
+    assert not (report.unranged or report.unused or report.skipped), "a warning, though the steps were right"
+    if {"stack", "compile"} & set(names):
+        layers = {path for path in subject.linears if path.startswith(f"{subject.middle}.")} - {folded_layer(subject)}
+        merged = set().union(*report.merged.values()) if channel.merges_all else set()
+        assert layers and layers <= report.branches | merged
     if "compile" in names:
-        assert report.engine == "rust"
-        assert report.fused or report.host_blocks or "every block left to ComfyUI, since " in str(report)
+        assert_blocks(report, case.way, subject, channel)
     if "swap" in names:
-        assert any("attention" in line for line in report.lines())
-    if "streamed" in names:
+        lines = [line.removeprefix("attention: ") for line in report.notes if line.startswith("attention: ")]
+        if channel.attention == "torch_flash":
+            assert lines == [channel.attention]
+        else:
+            assert any(line.startswith(channel.attention) for line in lines)
+    if channel.unplanned:
+        assert (placed.UNPLANNED in report.warnings()) == bool({"streamed", "split"} & set(names))
+    elif "streamed" in names:
         assert report.placement["devices"][0]["streamed_blocks"]
-    if "split" in names:
+    elif "split" in names:
         assert report.placement["devices"][1]["resident_blocks"]
+
+
+def assert_blocks(report, way, subject, channel):
+    """Only the blocks that the channel names fell back. The rest ran, and those that it leaves alone took `way`."""
+    taken, unfused = {block: way_of(block, report) for block in subject.blocks}, channel.unfuses(subject)
+    assert report.engine == "rust"
+    assert {block for block in taken if taken[block] not in PINNED} == unfused
+    assert all(taken[block] == FELL_BACK for block in unfused)
+    if subject.middle not in unfused:
+        assert_way(report, FUSED if channel.stops_trials else way, subject.middle)

@@ -1,34 +1,37 @@
 """Every channel on quantised weights, resident and under dynamic VRAM, which is how most people run a model.
 
-The reference is plain ComfyUI on the stored values widened to f32. Each case must give that latent, or say in its
-report that a patch was rounded. A seeded sample runs by default, and `--whole` runs all.
+The reference is plain ComfyUI on the stored values widened to f32. Each case must give its steps, or say in its report
+that a patch was rounded. Ranges and the tuner's ways take turns. A seeded sample runs by default, and `--whole`
+runs all.
 """
 
 import dataclasses
 import functools
 import itertools
 import random
+from typing import NamedTuple
 
 import comfy.model_patcher
 import torch
 from channels import CHANNELS
+from channels.job import unchanged
 from helpers import TOLERANCE, compiled
 from lorasafe import report as reports
+from lorasafe.engine.tuning import FUSED
 from lorasafe.lab.comfyui import zoo
-from lorasafe.lab.comfyui.seeded import with_lora
-from lorasafe.lab.seeded import relative_error
+from matrix import SPANS, Plain, run, worst_error
 from stacking import stacked
-from subjects import FLUX1, flux
+from subjects import FLUX1, flux, loaded
 from test_dynamic_vram import dynamic  # noqa: F401
-from test_product_matrix import run, unchanged
+from ways import FELL_BACK, PINNED, WAYS, assert_way, taking, way_of
 
 SUBJECT = dataclasses.replace(flux("flux1", FLUX1, 1, "img_mod.lin"), family=FLUX1)  # Wide enough for ConvRot.
-SAMPLE = 12
+SAMPLE = 16
 BOUND = {"fp8": TOLERANCE, "int8": 0.012}
 """int8 rounds the activations too. Losing the LoRA would cost about ten times as much."""
 ROUNDED_BOUND = 0.1
 LEFT_OUT = {
-    "resident": {"low_vram"},  # It insists that ComfyUI holds its patch, which on these weights we fold.
+    "resident": set(),
     "dynamic": {
         *("low_vram", "sampled_again_after_a_save"),  # Dynamic VRAM has no such loads.
         *("replaced_leaf_forward", "block_replacement"),  # They read `weight`, which dynamic VRAM never patches.
@@ -37,12 +40,26 @@ LEFT_OUT = {
 }
 
 
+class Case(NamedTuple):
+    weights: str
+    loading: str
+    channel: str
+    span: str
+    way: str
+    """`stack` for the stack node alone."""
+
+
 def pytest_generate_tests(metafunc):
     formats = [name for name in BOUND if SUBJECT.family.runs_here(name)]
-    loading = LEFT_OUT if hasattr(comfy.model_patcher, "ModelPatcherDynamic") else ["resident"]
-    names = [name for name, it in CHANNELS.items() if it.fits(SUBJECT) and not (it.lacks or it.leaves_our_nodes)]
-    cases = itertools.product(formats, loading, names, ["stack", "compile"])
-    cases = [case for case in cases if case[2] not in LEFT_OUT[case[1]]]
+    loadings = LEFT_OUT if hasattr(comfy.model_patcher, "ModelPatcherDynamic") else ["resident"]
+    cases = []
+    for name, channel in CHANNELS.items():
+        if channel.fits(SUBJECT) and not (channel.lacks or channel.leaves_our_nodes or channel.simple):
+            draw, ways = random.Random(name), ("stack", *WAYS)
+            spans = SPANS[:1] if channel.no_range else SPANS
+            axes = [(weights, loading) for weights in formats for loading in loadings if name not in LEFT_OUT[loading]]
+            storage, spans = (itertools.cycle(draw.sample(axis, len(axis))) for axis in (axes, spans))
+            cases += [Case(*at, name, span, way) for at, span, way in zip(storage, spans, ways, strict=False)]
     if not metafunc.config.getoption("--whole"):
         cases = random.Random(0).sample(cases, SAMPLE)
     metafunc.parametrize("case", cases, ids="-".join)
@@ -59,33 +76,39 @@ def lora_file():
 
 
 @functools.cache
-def exact(weights, channel):
-    wide = zoo.load(zoo.widened(stored(weights)))
-    return run(SUBJECT, wide, CHANNELS[channel], lambda patcher: with_lora(patcher, lora_file()), unchanged)
+def plain_comfyui(weights):
+    return Plain(SUBJECT, functools.partial(loaded, zoo.widened(stored(weights))), lora_file())
 
 
-def loaded(weights, disable_dynamic=False):
-    """A new model. For a run with hooks, ComfyUI calls this again to get one without dynamic VRAM."""
-    zoo.allow_any_family()
-    source, options = stored(weights), {"disable_dynamic": True} if disable_dynamic else {}
-    tensors = {key: tensor.clone() for key, tensor in source.tensors.items()}
-    with torch.inference_mode():
-        model = comfy.sd.load_diffusion_model_state_dict(tensors, {}, dict(source.metadata), **options)
-    model.cached_patcher_init = loaded, (weights,)
-    return model
-
-
-def test_the_exact_latent_or_a_word_about_rounding(case, models_folder, dynamic, monkeypatch):  # noqa: F811
-    weights, loading, name, node = case
-    expected = exact(weights, name)
-    if loading == "dynamic":
+def test_the_exact_steps_or_a_word_about_rounding(case, models_folder, dynamic, monkeypatch):  # noqa: F811
+    channel, plain = CHANNELS[case.channel], plain_comfyui(case.weights)
+    expected, controls = (ask(case.channel, "upstream", case.span) for ask in (plain.steps, plain.controls))
+    if case.loading == "dynamic":
         dynamic("evicted")
-    base, last_node = loaded(weights), compiled if node == "compile" else unchanged
-    before = run(SUBJECT, base, None, unchanged, unchanged)
+    base, way = loaded(stored(case.weights)), FUSED if case.way == "stack" else case.way
+    before = run(SUBJECT, base, first_step=1).steps
     monkeypatch.setattr(reports, "_last", None)
 
-    output = run(SUBJECT, base, CHANNELS[name], lambda patcher: stacked(patcher, lora_file()), last_node)
+    with taking(way):
+        nodes = (
+            lambda patcher: stacked(patcher, (lora_file(), controls)),
+            unchanged if case.way == "stack" else compiled,
+        )
+        steps = run(SUBJECT, base, case.channel, *nodes).steps
     report = reports.last_report()
-    assert relative_error(output, expected) < (ROUNDED_BOUND if report.rounded else BOUND[weights])
-    assert report.branches or report.rounded
-    assert torch.equal(run(SUBJECT, base, None, unchanged, unchanged), before)
+    assert worst_error(steps, expected) < (ROUNDED_BOUND if report.rounded else BOUND[case.weights])
+    assert not (report.unranged or report.unused)
+    if not channel.merges_all:
+        assert "double_blocks.0.txt_mlp.0" in report.branches - report.rounded
+    if case.way != "stack":
+        assert_blocks(report, way, channel)
+    assert torch.equal(run(SUBJECT, base, first_step=1).steps, before)
+
+
+def assert_blocks(report, way, channel):
+    taken = {block: way_of(block, report) for block in SUBJECT.blocks}
+    assert {block: it for block, it in taken.items() if it not in PINNED} == dict.fromkeys(
+        channel.unfuses(SUBJECT), FELL_BACK
+    )
+    if channel.exact_report and not (channel.leaves or channel.blocks or channel.merged or channel.stops_trials):
+        assert_way(report, way, SUBJECT.first)

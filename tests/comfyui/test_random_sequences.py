@@ -1,8 +1,9 @@
-"""Random prompts over sibling clones of one model never differ from a fresh, uncompiled model.
+"""Random prompts over sibling clones of one model, in any way of the tuner's, never differ from a fresh model.
 
 `LORASAFE_PROMPTS=500 pytest -s tests/comfyui/test_random_sequences.py` is the long form.
 """
 
+import collections
 import contextlib
 import gc
 import os
@@ -18,6 +19,7 @@ from lorasafe.lab.comfyui.seeded import with_lora
 from lorasafe.lab.seeded import relative_error
 from lorasafe.report import last_report
 from subjects import FLUX1, flux
+from ways import PINNED, WAYS, taking, way_of
 
 SUBJECT = flux("flux1", FLUX1, 1, "img_mod.lin")
 NAMES = [
@@ -80,26 +82,28 @@ def test_random_prompts_match_a_fresh_model():
         fresh = with_lora(fresh, file, strength) if strength else fresh
         cases.append((patches, options, strength, run(fresh, patches, options, lambda patcher: patcher)))
 
-    fused, memory = 0, []
+    ways, memory = collections.Counter(), []
     for number, (patches, options, strength, expected) in enumerate(cases):
-        strict, ours = draw.random() < 0.5, draw.random() < 0.75
+        strict, ours, way = draw.random() < 0.5, draw.random() < 0.75, draw.choice(WAYS)
 
         def node(patcher, ours=ours, strict=strict):
             return compiled(patcher, compile_transformer_only=strict) if ours else patcher
 
         if draw.random() < 0.25:
             failure = draw.choice(FAILURES)
-            with pytest.raises(failure):
+            with taking(draw.choice(PINNED)), pytest.raises(failure):
                 run(fail_in_a_block(plain[draw.choice(strengths)], failure, draw.randrange(3)), [], options, compiled)
-        assert relative_error(run(plain[strength], patches, options, node), expected) < TOLERANCE, (number, patches)
-        fused += ours and bool(last_report().fused)
+        with taking(way):
+            output = run(plain[strength], patches, options, node)
+        assert relative_error(output, expected) < TOLERANCE, (number, patches, way)
+        ways.update([way_of(SUBJECT.first, last_report())] if ours else [])
         if number in (prompts // 5, prompts - 1):
             with torch.inference_mode():
                 comfy.model_management.unload_all_models()
             gc.collect()
             memory.append(held_memory())
 
-    assert fused > prompts // 2
+    assert all(ways[way] > prompts // 12 for way in PINNED), ways
     (tensors_before, resident_before), (tensors, resident) = memory
     assert tensors <= tensors_before + MIB, "a leak of one run's factors at each prompt would be several times this"
     assert resident <= resident_before + 64 * MIB
