@@ -4,7 +4,7 @@ import contextlib
 import tempfile
 
 import pytest
-from lorasafe.comfyui.fused import tuner
+from lorasafe.comfyui.fused import autotuner
 from lorasafe.engine.tuning import FUSED, HOST_BLOCK, HOST_LEAVES, Choice
 from lorasafe.report import WON
 
@@ -18,10 +18,10 @@ FELL_BACK = "fell back"
 
 @contextlib.contextmanager
 def taking(way, placed=False):
-    """Has every contest of blocks end in `way`, or with `TUNED`, be held."""
+    """Has the trials of every block end in `way`, or with `TUNED`, really run."""
 
-    def contest(*args, hold=tuner.Tuner._contest):
-        choice = hold(*args) if way == TUNED else Choice(way, [], 1, [])
+    def try_out(*args, real=autotuner.Autotuner._try_out):
+        choice = real(*args) if way == TUNED else Choice(way, [], 1, [])
         assert choice and not choice.dropped, "the trials could not run, or a way failed them"
         return choice
 
@@ -30,8 +30,8 @@ def taking(way, placed=False):
             patch.setenv("LORASAFE_TUNE", "1")
             patch.setenv("LORASAFE_CACHE_DIR", folder)
         if placed:  # Its trials get half of the image's tokens, and are not held on fewer than 128.
-            patch.setattr(tuner, "_LEAST_TOKENS", 256)
-        patch.setattr(tuner.Tuner, "_contest", contest)
+            patch.setattr(autotuner, "_LEAST_TOKENS", 256)
+        patch.setattr(autotuner.Autotuner, "_try_out", try_out)
         yield
 
 
