@@ -7,13 +7,13 @@ import random
 
 import pytest
 import torch
+from candidates import CANDIDATES, FELL_BACK, assert_candidate, candidate_of, taking
 from channels import CHANNELS, Job
 from helpers import EFFECT, TOLERANCE, compiled, leaf_count
 from lorasafe.lab.comfyui.seeded import with_lora
 from lorasafe.lab.seeded import Spec, relative_error
 from lorasafe.report import last_report
 from subjects import FLUX1, KLEIN, flux
-from ways import FELL_BACK, WAYS, assert_way, taking, way_of
 
 LEVELS = (0, 1, 2, 0)
 NAMES = [name for name, channel in CHANNELS.items() if channel.exact_report]
@@ -58,23 +58,23 @@ def test_a_patch_is_added_changed_and_removed(name, strict):
 
 
 def pytest_generate_tests(metafunc):
-    if "way" in metafunc.fixturenames:
-        cases = [(name, way) for name in NAMES for way in WAYS[1:] if not CHANNELS[name].lacks]
+    if "candidate" in metafunc.fixturenames:
+        cases = [(name, candidate) for name in NAMES for candidate in CANDIDATES[1:] if not CHANNELS[name].lacks]
         whole = metafunc.config.getoption("--whole")
-        metafunc.parametrize(("name", "way"), cases if whole else random.Random(0).sample(cases, SAMPLE))
+        metafunc.parametrize(("name", "candidate"), cases if whole else random.Random(0).sample(cases, SAMPLE))
 
 
-def test_a_patch_is_added_changed_and_removed_with_the_tuner_on(name, way):
+def test_a_patch_is_added_changed_and_removed_with_the_autotuner_on(name, candidate):
     channel = CHANNELS[name]
     subject = next(filter(channel.fits, TWO_BLOCKS))
     ours = compiled(with_a_lora(subject))
-    with taking(way):
+    with taking(candidate):
         for level in (1, 2, 0):
             expected = eager(name if level else "diff", level, subject)
             assert relative_error(run(channel, level, subject, ours), expected) < TOLERANCE, level
-            fell_back = {block for block in subject.blocks if way_of(block, last_report()) == FELL_BACK}
+            fell_back = {block for block in subject.blocks if candidate_of(block, last_report()) == FELL_BACK}
             assert fell_back == (channel.unfuses(subject) if level else set())
-    assert_way(last_report(), way, subject.first)
+    assert_candidate(last_report(), candidate, subject.first)
 
 
 def assert_path(report, channel, subject, strict):

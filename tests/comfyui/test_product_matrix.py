@@ -1,8 +1,8 @@
-"""Every channel through each of our nodes, before and after them, in every way of the tuner's and with ranges.
+"""Every channel through each of our nodes, before and after them, with ranges and with the autotuner.
 
 Each case must give plain ComfyUI's result at every step, by the path that the nodes are for, and leave the base model
-bit-identical. A channel meets each node, order, range, way and family, but not in every combination. A seeded sample
-runs by default. `pytest --whole tests/comfyui/test_product_matrix.py -k wan` runs all of one family.
+bit-identical. A channel meets each node, order, range, candidate and family, but not in every combination. A seeded
+sample runs by default. `pytest --whole tests/comfyui/test_product_matrix.py -k wan` runs all of one family.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from candidates import CANDIDATES, FELL_BACK, PINNED, assert_candidate, candidate_of, taking
 from channels import CHANNELS
 from channels.job import unchanged
 from helpers import EFFECT, TOLERANCE
@@ -23,7 +24,6 @@ from matrix import SPANS, Plain, folded_layer, lora_file, run, worst_error
 from placing import PANELS, node, place, pretending
 from stacking import stacked
 from subjects import ONLY_BY_NAME, SUBJECTS
-from ways import FELL_BACK, PINNED, WAYS, assert_way, taking, way_of
 
 EVERY_SUBJECT = SUBJECTS | ONLY_BY_NAME
 TOGETHER = ("stack+compile", "stack+swap+compile+streamed", "stack+swap+compile+split")
@@ -40,7 +40,7 @@ class Case(NamedTuple):
     nodes: str
     order: str
     span: str = "always"
-    way: str = FUSED
+    candidate: str = FUSED
 
 
 ALWAYS = [
@@ -63,7 +63,7 @@ ALWAYS = [
 
 
 def set_ups(name):
-    """Each node alone in both orders, and then several together. Ranges and ways take turns in both groups."""
+    """Each node alone in both orders, and then several together. Ranges and candidates take turns in both groups."""
     channel, draw = CHANNELS[name], random.Random(name)
 
     def turns(axis):
@@ -74,11 +74,16 @@ def set_ups(name):
     if channel.only[0] in ONLY_BY_NAME:
         together = [("stack+swap", next(orders), span, FUSED) for span in SPANS]
     else:
-        alone += [("compile", next(orders), "always", way) for way in WAYS]
+        alone += [("compile", next(orders), "always", candidate) for candidate in CANDIDATES]
         alone += [(nodes, order, "always", FUSED) for nodes in ("swap", "streamed", "split") for order in ORDERS]
-        together = [(next(groups), next(orders), next(spans), way) for way in draw.sample(WAYS, len(WAYS))]
+        together = [
+            (next(groups), next(orders), next(spans), candidate)
+            for candidate in draw.sample(CANDIDATES, len(CANDIDATES))
+        ]
     rows = together[:CASES_OF_A_SIMPLE_CHANNEL] if channel.simple else alone + together
-    rows = sorted({(nodes, order, "always" if channel.no_range else span, way) for nodes, order, span, way in rows})
+    rows = sorted(
+        {(nodes, order, "always" if channel.no_range else span, candidate) for nodes, order, span, candidate in rows}
+    )
     return draw.sample(rows, len(rows))
 
 
@@ -130,7 +135,7 @@ def test_plain_comfyuis_steps_and_an_untouched_base(case, models_folder, monkeyp
     sides = (stock, ours) if case.order == "before" else (lambda patcher: ours(stock(patcher)), unchanged)
     refusal = next(filter(None, map(channel.refused.get, [*names, *itertools.product(names, [case.order])])), None)
     monkeypatch.setattr(reports, "_last", None)
-    with taking(case.way, placed=bool({"streamed", "split"} & set(names))), tight_budgets(names, monkeypatch):
+    with taking(case.candidate, placed=bool({"streamed", "split"} & set(names))), tight_budgets(names, monkeypatch):
         if refusal:
             with pytest.raises(ValueError, match=refusal):
                 run(subject, base, case.channel, *sides)
@@ -179,7 +184,7 @@ def assert_path(report, case, subject, channel):
         merged = set().union(*report.merged.values()) if channel.merges_all else set()
         assert layers and layers <= report.branches | merged
     if "compile" in names:
-        assert_blocks(report, case.way, subject, channel)
+        assert_blocks(report, case.candidate, subject, channel)
     if "swap" in names:
         lines = [line.removeprefix("attention: ") for line in report.notes if line.startswith("attention: ")]
         if channel.attention == "torch_flash":
@@ -194,11 +199,11 @@ def assert_path(report, case, subject, channel):
         assert report.placement["devices"][1]["resident_blocks"]
 
 
-def assert_blocks(report, way, subject, channel):
-    """Only the blocks that the channel names fell back. The rest ran, and those that it leaves alone took `way`."""
-    taken, unfused = {block: way_of(block, report) for block in subject.blocks}, channel.unfuses(subject)
+def assert_blocks(report, candidate, subject, channel):
+    """Just the channel's own blocks fell back. The rest ran, and one that it leaves alone took `candidate`."""
+    taken, unfused = {block: candidate_of(block, report) for block in subject.blocks}, channel.unfuses(subject)
     assert report.engine == "rust"
     assert {block for block in taken if taken[block] not in PINNED} == unfused
     assert all(taken[block] == FELL_BACK for block in unfused)
     if subject.middle not in unfused:
-        assert_way(report, FUSED if channel.stops_trials else way, subject.middle)
+        assert_candidate(report, FUSED if channel.stops_trials else candidate, subject.middle)

@@ -1,8 +1,8 @@
 """Every channel on quantised weights, resident and under dynamic VRAM, which is how most people run a model.
 
 The reference is plain ComfyUI on the stored values widened to f32. Each case must give its steps, or say in its report
-that a patch was rounded. Ranges and the tuner's ways take turns. A seeded sample runs by default, and `--whole`
-runs all.
+that a patch was rounded. Ranges and the autotuner's candidates take turns. A seeded sample runs by default, and
+`--whole` runs all.
 """
 
 import dataclasses
@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import comfy.model_patcher
 import torch
+from candidates import CANDIDATES, FELL_BACK, PINNED, assert_candidate, candidate_of, taking
 from channels import CHANNELS
 from channels.job import unchanged
 from helpers import TOLERANCE, compiled
@@ -23,7 +24,6 @@ from matrix import SPANS, Plain, run, worst_error
 from stacking import stacked
 from subjects import FLUX1, flux, loaded
 from test_dynamic_vram import dynamic  # noqa: F401
-from ways import FELL_BACK, PINNED, WAYS, assert_way, taking, way_of
 
 SUBJECT = dataclasses.replace(flux("flux1", FLUX1, 1, "img_mod.lin"), family=FLUX1)  # Wide enough for ConvRot.
 SAMPLE = 16
@@ -45,7 +45,7 @@ class Case(NamedTuple):
     loading: str
     channel: str
     span: str
-    way: str
+    candidate: str
     """`stack` for the stack node alone."""
 
 
@@ -55,11 +55,14 @@ def pytest_generate_tests(metafunc):
     cases = []
     for name, channel in CHANNELS.items():
         if channel.fits(SUBJECT) and not (channel.lacks or channel.leaves_our_nodes or channel.simple):
-            draw, ways = random.Random(name), ("stack", *WAYS)
+            draw, candidates = random.Random(name), ("stack", *CANDIDATES)
             spans = SPANS[:1] if channel.no_range else SPANS
             axes = [(weights, loading) for weights in formats for loading in loadings if name not in LEFT_OUT[loading]]
             storage, spans = (itertools.cycle(draw.sample(axis, len(axis))) for axis in (axes, spans))
-            cases += [Case(*at, name, span, way) for at, span, way in zip(storage, spans, ways, strict=False)]
+            cases += [
+                Case(*at, name, span, candidate)
+                for at, span, candidate in zip(storage, spans, candidates, strict=False)
+            ]
     if not metafunc.config.getoption("--whole"):
         cases = random.Random(0).sample(cases, SAMPLE)
     metafunc.parametrize("case", cases, ids="-".join)
@@ -85,14 +88,14 @@ def test_the_exact_steps_or_a_word_about_rounding(case, models_folder, dynamic, 
     expected, controls = (ask(case.channel, "upstream", case.span) for ask in (plain.steps, plain.controls))
     if case.loading == "dynamic":
         dynamic("evicted")
-    base, way = loaded(stored(case.weights)), FUSED if case.way == "stack" else case.way
+    base, candidate = loaded(stored(case.weights)), FUSED if case.candidate == "stack" else case.candidate
     before = run(SUBJECT, base, first_step=1).steps
     monkeypatch.setattr(reports, "_last", None)
 
-    with taking(way):
+    with taking(candidate):
         nodes = (
             lambda patcher: stacked(patcher, (lora_file(), controls)),
-            unchanged if case.way == "stack" else compiled,
+            unchanged if case.candidate == "stack" else compiled,
         )
         steps = run(SUBJECT, base, case.channel, *nodes).steps
     report = reports.last_report()
@@ -100,15 +103,15 @@ def test_the_exact_steps_or_a_word_about_rounding(case, models_folder, dynamic, 
     assert not (report.unranged or report.unused)
     if not channel.merges_all:
         assert "double_blocks.0.txt_mlp.0" in report.branches - report.rounded
-    if case.way != "stack":
-        assert_blocks(report, way, channel)
+    if case.candidate != "stack":
+        assert_blocks(report, candidate, channel)
     assert torch.equal(run(SUBJECT, base, first_step=1).steps, before)
 
 
-def assert_blocks(report, way, channel):
-    taken = {block: way_of(block, report) for block in SUBJECT.blocks}
+def assert_blocks(report, candidate, channel):
+    taken = {block: candidate_of(block, report) for block in SUBJECT.blocks}
     assert {block: it for block, it in taken.items() if it not in PINNED} == dict.fromkeys(
         channel.unfuses(SUBJECT), FELL_BACK
     )
     if channel.exact_report and not (channel.leaves or channel.blocks or channel.merged or channel.stops_trials):
-        assert_way(report, way, SUBJECT.first)
+        assert_candidate(report, candidate, SUBJECT.first)

@@ -1,4 +1,4 @@
-"""Random prompts over sibling clones of one model, in any way of the tuner's, never differ from a fresh model.
+"""Random prompts over sibling clones of one model, whatever the autotuner picks, never differ from a fresh model.
 
 `LORASAFE_PROMPTS=500 pytest -s tests/comfyui/test_random_sequences.py` is the long form.
 """
@@ -13,13 +13,13 @@ import comfy.model_management
 import psutil
 import pytest
 import torch
+from candidates import CANDIDATES, PINNED, candidate_of, taking
 from channels import CHANNELS, GRID, Job
 from helpers import TOLERANCE, compiled
 from lorasafe.lab.comfyui.seeded import with_lora
 from lorasafe.lab.seeded import relative_error
 from lorasafe.report import last_report
 from subjects import FLUX1, flux
-from ways import PINNED, WAYS, taking, way_of
 
 SUBJECT = flux("flux1", FLUX1, 1, "img_mod.lin")
 NAMES = [
@@ -82,9 +82,9 @@ def test_random_prompts_match_a_fresh_model():
         fresh = with_lora(fresh, file, strength) if strength else fresh
         cases.append((patches, options, strength, run(fresh, patches, options, lambda patcher: patcher)))
 
-    ways, memory = collections.Counter(), []
+    candidates, memory = collections.Counter(), []
     for number, (patches, options, strength, expected) in enumerate(cases):
-        strict, ours, way = draw.random() < 0.5, draw.random() < 0.75, draw.choice(WAYS)
+        strict, ours, candidate = draw.random() < 0.5, draw.random() < 0.75, draw.choice(CANDIDATES)
 
         def node(patcher, ours=ours, strict=strict):
             return compiled(patcher, compile_transformer_only=strict) if ours else patcher
@@ -93,17 +93,17 @@ def test_random_prompts_match_a_fresh_model():
             failure = draw.choice(FAILURES)
             with taking(draw.choice(PINNED)), pytest.raises(failure):
                 run(fail_in_a_block(plain[draw.choice(strengths)], failure, draw.randrange(3)), [], options, compiled)
-        with taking(way):
+        with taking(candidate):
             output = run(plain[strength], patches, options, node)
-        assert relative_error(output, expected) < TOLERANCE, (number, patches, way)
-        ways.update([way_of(SUBJECT.first, last_report())] if ours else [])
+        assert relative_error(output, expected) < TOLERANCE, (number, patches, candidate)
+        candidates.update([candidate_of(SUBJECT.first, last_report())] if ours else [])
         if number in (prompts // 5, prompts - 1):
             with torch.inference_mode():
                 comfy.model_management.unload_all_models()
             gc.collect()
             memory.append(held_memory())
 
-    assert all(ways[way] > prompts // 12 for way in PINNED), ways
+    assert all(candidates[candidate] > prompts // 12 for candidate in PINNED), candidates
     (tensors_before, resident_before), (tensors, resident) = memory
     assert tensors <= tensors_before + MIB, "a leak of one run's factors at each prompt would be several times this"
     assert resident <= resident_before + 64 * MIB

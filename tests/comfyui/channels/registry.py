@@ -51,7 +51,7 @@ class Channel:
     # The path, on any subject
     unfuses: object = NONE
     stops_trials: bool = False
-    """Whether it has code inside every block, so that the tuner may try none."""
+    """Whether it has code inside every block, so that the autotuner may try none."""
     merges_all: bool = False
     """Whether ComfyUI has to merge the LoRAs of layers that it does not aim at."""
     attention: str = "torch_flash"
