@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lorasafe import hosts
+from lorasafe import installs
 from lorasafe.lab.comfyui import boot
 from lorasafe.lab.seeded import Spec, checkpoint
 
@@ -34,7 +34,7 @@ def private_bytes() -> int:
 
 
 def quantise_once(arguments: argparse.Namespace) -> None:
-    boot.load(hosts.find(arguments.host))
+    boot.load(installs.find(arguments.host))
     from lorasafe.comfyui.weights import quantising
     from lorasafe.lab.comfyui import seeded
 
@@ -72,7 +72,7 @@ def cap_once(arguments: argparse.Namespace) -> None:
     torch.cuda.set_per_process_memory_fraction(arguments.gib * 2**30 / total)
     # Plain ComfyUI is told of the cap as a reserve. torch's own allocator is the one that enforces it.
     reserve = [] if arguments.case == "placed" else ["--reserve-vram", str(total / 2**30 - arguments.gib)]
-    boot.load(hosts.find(arguments.host), gpu=True, flags=["--disable-cuda-malloc", *reserve])
+    boot.load(installs.find(arguments.host), gpu=True, flags=["--disable-cuda-malloc", *reserve])
     from lorasafe.comfyui.nodes.placement import Placement
     from lorasafe.lab.comfyui import seeded
 
@@ -104,7 +104,7 @@ def rerun(arguments: argparse.Namespace, *words: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--host", default="auto", help=hosts.CHOICES)
+    parser.add_argument("--host", default="auto", help=installs.CHOICES)
     commands = parser.add_subparsers(required=True, metavar="quantise|cap")
     inputs_of: dict[Any, dict[str, Any]] = {
         quantise: {"weights": {"nargs": "+"}},

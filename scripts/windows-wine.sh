@@ -54,11 +54,11 @@ install_comfyui() {
     { grep -sv '^comfyui[-_]' "$comfyui/requirements.txt" || true; } |
         "$tools/uv" pip install --quiet --system-certs --python "$tools/python" --target "$site" --only-binary :all: \
             --python-platform x86_64-pc-windows-msvc --python-version 3.12 \
-            --group host --group test --requirements - pip 'nvidia-cuda-nvrtc==13.0.*' 'nvidia-cublas==13.1.*'
+            --group comfyui --group test --requirements - pip 'nvidia-cuda-nvrtc==13.0.*' 'nvidia-cublas==13.1.*'
 }
 
 find_comfyui() {
-    PYTHONPATH=python "$tools/python" -c 'import sys; from lorasafe import hosts; print(hosts.find(sys.argv[1]))' "$1"
+    PYTHONPATH=python "$tools/python" -c 'import sys; from lorasafe import installs; print(installs.find(sys.argv[1]))' "$1"
 }
 
 # portable_python FOLDER ARGUMENTS: runs in that folder. Its mounts are its own, and end with it.

@@ -4,12 +4,12 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from lorasafe import hosts
+from lorasafe import installs
 from tools import require
 
 
 def pytest_addoption(parser):
-    parser.addoption("--host", default="auto", help=f"the ComfyUI for tests/comfyui: {hosts.CHOICES}")
+    parser.addoption("--host", default="auto", help=f"the ComfyUI for tests/comfyui: {installs.CHOICES}")
     parser.addoption("--gpu", action="store_true", help="let that ComfyUI use a GPU where there is one")
     parser.addoption("--whole", action="store_true", help="run every case of the big matrices, not a seeded sample")
     parser.addoption(

@@ -30,7 +30,7 @@ jobs:
       - name: Install ComfyUI's packages
         run: |
           python -m pip install uv
-          uv pip install --system --torch-backend cpu --group host
+          uv pip install --system --torch-backend cpu --group comfyui
       - name: Run the demo from the zip
         run: |
           python -m zipfile --extract dist/*.zip unpacked

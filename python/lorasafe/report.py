@@ -46,7 +46,7 @@ class Report:
     fused: set[str] = field(default_factory=set)
     """Leaves that ran inside a fused region; on the torch engine, the modules that ran compiled."""
     host_leaves: dict[str, set[str]] = field(default_factory=dict)
-    """Leaves whose matmul fell back to the host, by reason."""
+    """Leaves whose matmul fell back to ComfyUI, by reason."""
     host_blocks: dict[str, set[str]] = field(default_factory=dict)
     """Blocks that fell back to their own `forward`, by reason."""
     loras: int = 0
@@ -114,7 +114,7 @@ class Report:
         if self.step_seconds is None:
             return ""
         step = f"{self.step_seconds:.2f} s" if self.step_seconds >= 0.9995 else f"{1e3 * self.step_seconds:.3g} ms"
-        ours = self.fused or (self.host_leaves and self.speed)  # Our kernels may run around the host's matmuls alone.
+        ours = self.fused or (self.host_leaves and self.speed)  # Our kernels may run around ComfyUI's matmuls alone.
         ran = {"rust": "Fused blocks", "torch": "Compiled by torch"}.get(self.engine or "") if ours else None
         ran = (ran or "ComfyUI's own blocks") + " with exact LoRAs" * bool(self.branches and self.is_exact())
         first = f"{ran}: {step} a step."

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lorasafe import hosts
+from lorasafe import installs
 from lorasafe.lab.comfyui import boot
 
 MEMORY = {
@@ -35,7 +35,7 @@ def start(memory: str) -> bool:
     import torch
 
     gpu = torch.cuda.is_available()
-    boot.load(hosts.find(), gpu, ["--novram"] if gpu and memory == "offloaded" else [])
+    boot.load(installs.find(), gpu, ["--novram"] if gpu and memory == "offloaded" else [])
     return bool(gpu and control and turn_on_dynamic_vram(control))
 
 

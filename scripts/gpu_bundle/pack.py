@@ -18,13 +18,13 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 sys.path[:0] = [str(ROOT / "python"), str(ROOT / "scripts")]
 
-from lorasafe import hosts  # noqa: E402
+from lorasafe import installs  # noqa: E402
 
 NAME = "lorasafe-gpu"
 LIMIT = 55 << 20
 PACKAGES = ["gguf", "pillow", "psutil", "torchsde", "trampoline"]
-"""Needed beyond the common packages, together with the host's own `comfy-*` requirements."""
-HOST_PARTS = ["*.py", "LICENSE", "comfy/**/*", "comfy_*/**/*.py", "app/**/*.py", "utils/**/*.py"]
+"""Needed beyond the common packages, together with ComfyUI's own `comfy-*` requirements."""
+COMFY_PARTS = ["*.py", "LICENSE", "comfy/**/*", "comfy_*/**/*.py", "app/**/*.py", "utils/**/*.py"]
 KITCHEN_CUDA = re.compile(r"comfy_kitchen/backends/cuda/.*\.so")
 KITCHEN_ROCM = re.compile(r"comfy_kitchen/backends/hip/.*\.so")
 
@@ -42,8 +42,8 @@ def members(wheel: Path, folder: str) -> Iterator[Entry]:
         yield from ((folder + name, archive.read(name)) for name in archive.namelist() if not name.endswith("/"))
 
 
-def download(host: Path, folder: Path) -> list[Path]:
-    required = (host / "requirements.txt").read_text(encoding="utf-8")
+def download(comfyui: Path, folder: Path) -> list[Path]:
+    required = (comfyui / "requirements.txt").read_text(encoding="utf-8")
     wanted = [*PACKAGES, *re.findall(r"^comfy-(?:kitchen|aimdo)\S*", required, re.MULTILINE)]
     platforms = [f"--platform=manylinux{glibc}_x86_64" for glibc in ("_2_28", "_2_24", "2014")]
     options = ["--quiet", "--no-deps", "--only-binary=:all:", "--python-version=3.12", *platforms]
@@ -65,10 +65,10 @@ def write(path: Path, entries: list[Entry]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--wheel", type=Path, help="our Linux wheel (default: build it)")
-    parser.add_argument("--host", default="auto", help=f"the ComfyUI to pack: {hosts.CHOICES}")
+    parser.add_argument("--host", default="auto", help=f"the ComfyUI to pack: {installs.CHOICES}")
     parser.add_argument("--out", type=Path, default=ROOT / "dist")
     arguments = parser.parse_args()
-    host = hosts.find(arguments.host)
+    comfyui = installs.find(arguments.host)
     arguments.out.mkdir(parents=True, exist_ok=True)
     if arguments.wheel is None:
         from package import build_wheel
@@ -76,14 +76,14 @@ def main() -> None:
         arguments.wheel = build_wheel(arguments.out)
 
     with tempfile.TemporaryDirectory() as scratch:
-        extras = [entry for wheel in download(host, Path(scratch)) for entry in members(wheel, "extras/")]
+        extras = [entry for wheel in download(comfyui, Path(scratch)) for entry in members(wheel, "extras/")]
     kitchen = [entry for entry in extras if KITCHEN_CUDA.search(entry[0])]
     entries = [
         *files(HERE, ["run.py", "everyday.py", "matmuls.py"], ""),
         *files(HERE, ["sitecustomize.py"], "site/"),
         *members(arguments.wheel, "site/"),
         *files(ROOT, ["LICENSE", "pyproject.toml", "tests/**/*"], ""),
-        *files(host, HOST_PARTS, "ComfyUI/"),
+        *files(comfyui, COMFY_PARTS, "ComfyUI/"),
         *(entry for entry in extras if not (KITCHEN_CUDA.search(entry[0]) or KITCHEN_ROCM.search(entry[0]))),
     ]
     write(arguments.out / f"{NAME}.zip", entries)

@@ -24,9 +24,9 @@ NO_TESTS = 5
 
 PROBE = """
 import json, sys, torch
-from lorasafe import hosts
+from lorasafe import installs
 from lorasafe.lab.comfyui import boot
-boot.load(hosts.find(), gpu=torch.cuda.is_available())
+boot.load(installs.find(), gpu=torch.cuda.is_available())
 import comfy.sd, comfyui_version
 kitchen = sys.modules.get("comfy_kitchen")
 cuda = kitchen.list_backends()["cuda"] if kitchen else {"available": False}

@@ -5,12 +5,12 @@ import tempfile
 
 import pytest
 from lorasafe.comfyui.fused import autotuner
-from lorasafe.engine.tuning import FUSED, HOST_BLOCK, HOST_LEAVES, Choice
+from lorasafe.engine.tuning import FUSED, COMFY_BLOCK, COMFY_LEAVES, Choice
 from lorasafe.fallbacks import Reason
 
 TUNED = "tuned"
 """As users run: the autotuner is on, has stored nothing yet, and picks by the clock."""
-PINNED = (FUSED, HOST_LEAVES, HOST_BLOCK)
+PINNED = (FUSED, COMFY_LEAVES, COMFY_BLOCK)
 """Every candidate that it can pick on a CPU."""
 CANDIDATES = (*PINNED, TUNED)
 FELL_BACK = "fell back"
@@ -42,8 +42,8 @@ def candidate_of(block, report):
         return any(path.startswith(f"{block}.") for path in paths)
 
     if reasons := {reason for reason, paths in report.host_blocks.items() if block in paths}:
-        return HOST_BLOCK if reasons == {Reason.SLOWER.key} else FELL_BACK
-    return FUSED if inside(report.fused) else HOST_LEAVES if any(map(inside, report.host_leaves.values())) else None
+        return COMFY_BLOCK if reasons == {Reason.SLOWER.key} else FELL_BACK
+    return FUSED if inside(report.fused) else COMFY_LEAVES if any(map(inside, report.host_leaves.values())) else None
 
 
 def assert_candidate(report, candidate, block):

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from lorasafe import hosts
+from lorasafe import installs
 from lorasafe.lab.comfyui import boot
 
 ROOT = pytest.StashKey[Path]()
@@ -12,7 +12,7 @@ BASE = pytest.StashKey[Path]()
 
 
 def pytest_configure(config):
-    config.stash[ROOT] = hosts.find(config.getoption("--host"))
+    config.stash[ROOT] = installs.find(config.getoption("--host"))
     config.stash[BASE] = boot.load(config.stash[ROOT], gpu=config.getoption("--gpu") and _has_gpu())
 
 
@@ -23,7 +23,7 @@ def _has_gpu():
 
 
 @pytest.fixture(scope="session")
-def host(pytestconfig):
+def comfyui(pytestconfig):
     """The root folder of the ComfyUI under test."""
     return pytestconfig.stash[ROOT]
 
@@ -42,7 +42,7 @@ def pack():
     """Imports a third-party pack from the user's install, or skips the test."""
 
     def load(name):
-        install = hosts.installed()
+        install = installs.installed()
         if install is None or not (install / "custom_nodes" / name).is_dir():
             pytest.skip(f"{name} is not in an installed ComfyUI's custom_nodes")
         return boot.import_pack(install / "custom_nodes" / name)
@@ -58,7 +58,7 @@ def gguf_model(pack, models_folder, monkeypatch):
     """
     import gguf_models
 
-    install = hosts.installed()
+    install = installs.installed()
     if install and (install / "custom_nodes/ComfyUI-GGUF").is_dir():
         return gguf_models.through_pack(pack("ComfyUI-GGUF"), models_folder / "diffusion_models")
     return gguf_models.through_our_loader(models_folder / "diffusion_models", monkeypatch)
@@ -85,9 +85,9 @@ NODE_CLASS_MAPPINGS = {"TorchCompileModel_LoRASafe": Rival}
 
 
 @pytest.fixture(scope="session")
-def serve(host, tmp_path_factory):
+def serve(comfyui, tmp_path_factory):
     """Starts a ComfyUI with our pack, a pack with the same node id, and tiny models under the published names."""
-    return lambda front_end=None: _serving(host, tmp_path_factory.mktemp("server"), front_end)
+    return lambda front_end=None: _serving(comfyui, tmp_path_factory.mktemp("server"), front_end)
 
 
 @pytest.fixture(scope="session")
@@ -96,7 +96,7 @@ def server(serve):
         yield running
 
 
-def _serving(host, base, front_end):
+def _serving(comfyui, base, front_end):
     import servers
     from lorasafe.lab import scratch_server
     from lorasafe.lab.seeded import Spec, checkpoint, lora
@@ -109,4 +109,4 @@ def _serving(host, base, front_end):
     for family in ("flux1", "klein"):
         for seed in range(1, 11):
             lora(Spec(family), seed).save(base / f"models/loras/{family}_{seed}.safetensors")
-    return scratch_server.serving(host, base, front_end=front_end)
+    return scratch_server.serving(comfyui, base, front_end=front_end)

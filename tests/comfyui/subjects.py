@@ -98,9 +98,9 @@ def _other(name, blocks, in_first, in_last, family=None, **sizes):
     )
 
 
-def _like_wan(name, host_class, **config):
+def _like_wan(name, comfy_class, **config):
     wan = SUBJECTS["wan"]
-    family = dataclasses.replace(wan.family.resized(((16, 2, 4, 4),), **config), host_class=host_class)
+    family = dataclasses.replace(wan.family.resized(((16, 2, 4, 4),), **config), comfy_class=comfy_class)
     return dataclasses.replace(wan, name=name, family=family)
 
 
@@ -114,7 +114,7 @@ _CHROMA = {
 
 
 def known_to(params, config):
-    """Older hosts take fewer settings."""
+    """Older ComfyUI versions take fewer settings."""
     return {field.name: config[field.name] for field in dataclasses.fields(params)}
 
 

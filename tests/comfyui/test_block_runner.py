@@ -46,7 +46,7 @@ def test_a_block_that_is_taken_from_our_kernels_changes_the_report():
         sample(compiled(patcher, fullgraph=True))
 
 
-def test_a_skipped_block_is_neither_fused_nor_on_the_host():
+def test_a_skipped_block_is_neither_fused_nor_in_comfyui():
     patcher = compiled(model(SPEC), fullgraph=True)
     patcher.set_model_patch_replace(lambda given, _: {"img": given["img"]}, "dit", "single_block", 0)
     sample(patcher)

@@ -50,7 +50,7 @@ def test_a_lora_on_each_side_matches_eager(family, strict, regions):
     assert (report.loras, report.merged, report.host_blocks, report.host_leaves) == (2, {}, {}, {})
     assert report.branches == set(spec.linears())
     assert sum(leaf is not None and leaf.branch is not None for leaf in regions) == 2 * len(report.branches)
-    assert not base.backup, "the host merged a key"
+    assert not base.backup, "ComfyUI merged a key"
 
 
 @pytest.mark.parametrize("family", ["flux1", "klein"])

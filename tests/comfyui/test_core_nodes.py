@@ -25,7 +25,7 @@ def code_of(name):
     return code.co_filename, code.co_firstlineno
 
 
-def test_every_core_node_that_takes_a_model_has_a_channel(host):
+def test_every_core_node_that_takes_a_model_has_a_channel(comfyui):
     assert STAND_INS.keys() <= CHANNELS.keys()
     groups = [*(channel.nodes for channel in CHANNELS.values()), *STAND_INS.values()]
     covered = {code_of(name) for group in groups for name in group if name in table()}
@@ -34,13 +34,13 @@ def test_every_core_node_that_takes_a_model_has_a_channel(host):
 
     new = [name for name in found if code_of(name) not in covered]
     assert not new, (
-        f"The ComfyUI in {host} has nodes that take a MODEL and that no test runs beside ours: {', '.join(new)}. "
+        f"The ComfyUI in {comfyui} has nodes that take a MODEL and that no test runs beside ours: {', '.join(new)}. "
         "It is probably newer than this pack, and nothing is wrong with your install. To cover a node, read what it "
         "does with the model, and give it a channel in tests/comfyui/channels/ or a place in STAND_INS."
     )
 
 
-def test_the_table_lacks_no_file_whose_nodes_take_a_model(host):
-    sources = {name: (host / "comfy_extras" / name).read_text(encoding="utf-8") for name in unimported()}
+def test_the_table_lacks_no_file_whose_nodes_take_a_model(comfyui):
+    sources = {name: (comfyui / "comfy_extras" / name).read_text(encoding="utf-8") for name in unimported()}
     missed = [name for name, source in sources.items() if re.search(r'Model\.Input|"MODEL"', source)]
-    assert not missed, f"{', '.join(missed)} could not be imported. Install the requirements.txt of {host}."
+    assert not missed, f"{', '.join(missed)} could not be imported. Install the requirements.txt of {comfyui}."

@@ -8,7 +8,7 @@ import torch
 from cuda_emulator import emulated
 from helpers import EFFECT, TOLERANCE, compiled, leaf_count, with_seeded_lora
 from lorasafe.engine import cuda, devices
-from lorasafe.lab.comfyui.seeded import HOST_HAS_INT8, conditioning, load, model, sample
+from lorasafe.lab.comfyui.seeded import COMFY_HAS_INT8, conditioning, load, model, sample
 from lorasafe.lab.seeded import Checkpoint, Spec, checkpoint, relative_error
 from lorasafe.report import last_report
 
@@ -47,7 +47,7 @@ def ours(patcher, spec=FLUX1, inputs=None, **options):
 
 
 def exact_in_16_bits(patcher):
-    """The host rounds 1000 times the time and the guidance to the model's dtype, which would swamp our own error."""
+    """ComfyUI rounds 1000 times the time and the guidance to the model's dtype, which would swamp our own error."""
     return {"steps": 1, "positive": conditioning(patcher, guidance=1.0), "batch": 2}
 
 
@@ -84,7 +84,7 @@ def test_16_bits_are_as_near_to_f32_as_eager_is(gpu, weights, dtype):
         assert {name for name in kernels(gpu) if "Bf16" in name or "copy" in name} == {*cuda.MODEL_KERNELS}
 
 
-@on_the_emulator  # A GPU with an fp8 matmul uses it for some of these, as the host would.
+@on_the_emulator  # A GPU with an fp8 matmul uses it for some of these, as ComfyUI would.
 @pytest.mark.parametrize("weights", ["f16", "bf16", "fp8", "fp8_e5m2", "scaled_fp8", "scaled_fp8_old"])
 def test_each_float_format_with_loras_matches_its_widened_values(gpu, weights):
     stored = checkpoint(FLUX1, weights)
@@ -134,7 +134,7 @@ def test_an_8_bit_matmul_is_as_near_to_f32_as_eager_is_with_that_rounding(gpu, w
     assert ON_GPU or sum(launch.name.startswith("gemm") for launch in gpu.launches) >= leaf_count(FLUX1)
 
 
-@pytest.mark.skipif(not HOST_HAS_INT8, reason="this ComfyUI has no int8 format")
+@pytest.mark.skipif(not COMFY_HAS_INT8, reason="this ComfyUI has no int8 format")
 def test_an_int8_file_is_as_near_to_f32_as_eager_is_and_a_lora_adds_no_noise(gpu):
     stored = checkpoint(FLUX1, "int8")
     wide, narrow = load(stored.widened(), torch.float32), load(stored, torch.bfloat16)
@@ -278,7 +278,7 @@ def test_out_of_memory_is_torchs_error_and_the_next_prompt_works(gpu):
     ],
     ids=["strengths ignored", "fp8 misread", "a token unscaled", "graphs never updated"],
 )
-def test_leaves_that_the_gpu_gets_wrong_go_to_the_host(monkeypatch, fault, weights, inputs, wrong):
+def test_leaves_that_the_gpu_gets_wrong_go_to_comfyui(monkeypatch, fault, weights, inputs, wrong):
     broken = emulated(**fault, lenient=True)
     monkeypatch.setattr(devices, "executor_for", lambda device: broken)
     stored = checkpoint(FLUX1, weights)
@@ -292,7 +292,7 @@ def test_leaves_that_the_gpu_gets_wrong_go_to_the_host(monkeypatch, fault, weigh
 
 
 @on_the_emulator
-def test_a_mismatched_driver_gives_one_warning_and_the_hosts_path(monkeypatch, caplog):
+def test_a_mismatched_driver_gives_one_warning_and_comfyuis_path(monkeypatch, caplog):
     monkeypatch.setattr(devices, "_executors", {})
     monkeypatch.setattr(devices, "_create", lambda device: emulated(driver_version=12040))
     patcher = with_loras(model(FLUX1))

@@ -14,7 +14,7 @@ from helpers import EFFECT, TOLERANCE, compiled, leaf_count, with_seeded_lora
 from lorasafe import _native
 from lorasafe.comfyui.fused.context import Context
 from lorasafe.comfyui.fused.runner import Prepared
-from lorasafe.comfyui.host import quantised_tensors
+from lorasafe.comfyui.internals import quantised_tensors
 from lorasafe.comfyui.sampling import session
 from lorasafe.comfyui.weights import norms
 from lorasafe.lab.comfyui import zoo

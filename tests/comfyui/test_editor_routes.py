@@ -7,7 +7,7 @@ import urllib.request
 
 import pytest
 from editor.browser import STYLE, add_odd_files, files, graph
-from lorasafe.comfyui.host.editor import _signatures
+from lorasafe.comfyui.internals.editor import _signatures
 
 
 def get(server, path):

@@ -132,7 +132,9 @@ def test_one_call_matches_diffusers(name):
     patched.add_wrapper(WrappersMP.DIFFUSION_MODEL, recording)
     fused(variant, patched, sigmas=[0.6, 0])
     (((x, timestep, context), kwargs, result),) = calls
-    prompt = zoo.conditioning(variant.family, TEXT_TOKENS)[0][0]  # Some hosts have refined `context` already.
+    prompt = zoo.conditioning(variant.family, TEXT_TOKENS)[0][
+        0
+    ]  # Some ComfyUI versions have refined `context` already.
     expected = oracle(weights, x, timestep, **kwargs | {"context": context, "prompt": prompt})
     for got, exact in zip(*map(torch.utils._pytree.tree_leaves, (result, expected)), strict=True):
         print(f"{relative_error(got, exact):.1e}")
@@ -297,7 +299,7 @@ def test_int8_is_as_accurate_as_in_plain_comfyui_even_with_a_lora(variant, loade
     else:
         pytest.skip("this ComfyUI cannot load int8 files")
     wide = zoo.load(zoo.widened(stored))
-    # A host without the format widens our loader's codes. There a LoRA of no strength has us multiply every layer.
+    # A ComfyUI without the format widens our loader's codes. There a LoRA of no strength has us multiply every layer.
     has_int8 = variant.family.runs_here("int8")
     unpatched = variant.sample(base) if has_int8 else fused(variant, with_lora(base, variant.lora, 1e-9))
     own_error = relative_error(unpatched, variant.sample(wide))
@@ -309,7 +311,7 @@ def test_int8_is_as_accurate_as_in_plain_comfyui_even_with_a_lora(variant, loade
 @pytest.mark.skipif("nvfp4" not in comfy.quant_ops.QUANT_ALGOS, reason="this ComfyUI has no NVFP4")
 @each_family
 @torch.inference_mode()
-def test_a_format_that_only_the_host_multiplies_runs_between_our_regions(variant, sampled, monkeypatch):
+def test_a_format_that_only_comfyui_multiplies_runs_between_our_regions(variant, sampled, monkeypatch):
     source, paths = variant.checkpoint(), leaves_of(variant.model())
     tensors, values = dict(source.tensors), dict(source.tensors)
     layout = comfy.quant_ops.QUANT_ALGOS["nvfp4"]["comfy_tensor_layout"]
@@ -337,7 +339,7 @@ def test_a_hook_on_a_leaf_sees_what_it_sees_in_plain_comfyui(variant):
 
 
 @each_family
-def test_an_unknown_subclass_runs_the_hosts_block_with_the_exact_branch(variant):
+def test_an_unknown_subclass_runs_comfyuis_block_with_the_exact_branch(variant):
     def doubled(block, *args, **kwargs):
         result = super(type(block), block).forward(*args, **kwargs)
         return torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x * 2, result)
@@ -358,11 +360,11 @@ def test_an_unknown_subclass_runs_the_hosts_block_with_the_exact_branch(variant)
 
 
 @each_family
-def test_a_host_whose_blocks_compute_something_else_is_noticed(variant, monkeypatch):
+def test_a_comfyui_whose_blocks_compute_something_else_is_noticed(variant, monkeypatch):
     patched = adapted(variant)
     blocks = blocks_of(patched)
     for cls in {type(patched.model.diffusion_model.get_submodule(path)) for path, _, _ in blocks}:
-        namespace = cls.forward.__globals__  # As a new release would, it is defined in the host's module.
+        namespace = cls.forward.__globals__  # As a new release would, it is defined in ComfyUI's module.
         monkeypatch.setitem(namespace, f"earlier_{cls.__name__}", cls.forward)
         monkeypatch.setitem(namespace, "tree_map_only", torch.utils._pytree.tree_map_only)
         text = f"tree_map_only(torch.Tensor, lambda x: x * 1.01, earlier_{cls.__name__}(*args, **kwargs))"
@@ -417,17 +419,17 @@ def test_a_files_header_gives_the_blocks_of_the_loaded_model(variant):
 def test_the_example_fits_each_loaded_block_since_the_autotuner_runs_it_there(variant):
     base = variant.model()
     for path, kind, sizes in blocks_of(base):
-        draw = Draw(sys.modules[kind.host_module], torch.device("cpu"), torch.float32, batch=1)
+        draw = Draw(sys.modules[kind.comfy_module], torch.device("cpu"), torch.float32, batch=1)
         arguments, streams = kind.example(draw, sizes, kind.plain_variant)
         results = torch.utils._pytree.tree_leaves(base.model.diffusion_model.get_submodule(path)(**arguments))
         assert [result.shape for result in results] == [stream.shape for stream in streams]
 
 
 @each_family
-def test_the_preset_is_the_hosts_model_at_the_published_sizes(variant):
+def test_the_preset_is_comfyuis_model_at_the_published_sizes(variant):
     name, sizes = variant.preset
     shapes = {key: list(shape) for key, shape in zoo.shapes(variant.family.resized(**sizes)).items()}
-    shapes.pop("norm_final.weight", None)  # The oldest host's Z-Image has this, and never uses it.
+    shapes.pop("norm_final.weight", None)  # The oldest ComfyUI's Z-Image has this, and never uses it.
     assert {tensor["name"]: tensor["shape"] for tensor in models.described(name)["tensors"]} == shapes
     blocks = next(filter(None, (family.sizes_from_shapes(shapes) for family in families.every())))
     assert blocks[-1][1].published == blocks[-1][2]
@@ -435,8 +437,9 @@ def test_the_preset_is_the_hosts_model_at_the_published_sizes(variant):
 
 @pytest.mark.parametrize("kind", published_blocks())
 def test_the_example_builds_a_block_of_the_published_sizes(kind):
-    host = pytest.importorskip(kind.host_module)
+    comfyui = pytest.importorskip(kind.comfy_module)
     with torch.device("meta"):
         assert (
-            kind.sizes(kind.build(Draw(host, torch.device("meta"), torch.bfloat16), kind.published)) == kind.published
+            kind.sizes(kind.build(Draw(comfyui, torch.device("meta"), torch.bfloat16), kind.published))
+            == kind.published
         )

@@ -60,7 +60,7 @@ def around_h3_blocks(patcher, **changes):
 
     def patch(block, given, _):
         given = {"x": given.pop("img"), **given}
-        given.pop("layout", None)  # Newer hosts give it to patches only.
+        given.pop("layout", None)  # Newer ComfyUI versions give it to patches only.
         return {"img": block(**given | {name: change(given) for name, change in changes.items()})}
 
     for index, block in enumerate(patcher.model.diffusion_model.blocks):
@@ -70,7 +70,7 @@ def around_h3_blocks(patcher, **changes):
 
 @needs_h3
 @pytest.mark.parametrize(("run", "fallbacks"), [(15, {}), (1, {"a denoise mask changes the time within": H3_BLOCKS})])
-def test_h3_takes_a_row_for_each_token_as_newer_hosts_give_under_a_mask(run, fallbacks, monkeypatch):
+def test_h3_takes_a_row_for_each_token_as_newer_comfyuis_give_under_a_mask(run, fallbacks, monkeypatch):
     def masked(given):
         *others, (start, end, _) = given["mod_segments"]
         return [*others, (start, end, torch.arange(end - start) // run % 3)]
@@ -81,7 +81,7 @@ def test_h3_takes_a_row_for_each_token_as_newer_hosts_give_under_a_mask(run, fal
     assert {reason.removesuffix(" each frame"): paths for reason, paths in report.host_blocks.items()} == fallbacks
 
 
-earlier = None  # The function below finds this in the host's module.
+earlier = None  # The function below finds this in ComfyUI's module.
 
 
 def taking_an_attention(self, x, t_emb, mod_segments, rope_freqs, transformer_options=None, attention=None):
@@ -91,17 +91,19 @@ def taking_an_attention(self, x, t_emb, mod_segments, rope_freqs, transformer_op
 
 
 @needs_h3
-def test_h3_keeps_its_mlp_fused_around_an_attention_that_a_newer_host_passes_in(monkeypatch):
-    import comfy.ldm.minimax.model as host
+def test_h3_keeps_its_mlp_fused_around_an_attention_that_a_newer_comfyui_passes_in(monkeypatch):
+    import comfy.ldm.minimax.model as comfyui
 
-    for name, value in (("earlier", host.DiTBlock.forward), ("copy", copy)):
-        monkeypatch.setattr(host, name, value, raising=False)
-    forward = types.FunctionType(taking_an_attention.__code__, vars(host), "forward", taking_an_attention.__defaults__)
-    monkeypatch.setattr(host.DiTBlock, "forward", forward)
+    for name, value in (("earlier", comfyui.DiTBlock.forward), ("copy", copy)):
+        monkeypatch.setattr(comfyui, name, value, raising=False)
+    forward = types.FunctionType(
+        taking_an_attention.__code__, vars(comfyui), "forward", taking_an_attention.__defaults__
+    )
+    monkeypatch.setattr(comfyui.DiTBlock, "forward", forward)
     base = with_lora(H3.model(), H3.lora)
     attn = base.model.diffusion_model.blocks[0].attn
     attn.to_gate_compress = comfy.ops.manual_cast.Linear(256, 256, bias=False)
-    attn.to_gate_compress.weight.data = Draw(host, torch.device("cpu"), torch.float32)(256, 256, scale=0.1)
+    attn.to_gate_compress.weight.data = Draw(comfyui, torch.device("cpu"), torch.float32)(256, 256, scale=0.1)
 
     def gated(h, rope_freqs, transformer_options):
         return attn(h, rope_freqs, transformer_options) * attn.to_gate_compress(h)
@@ -175,14 +177,14 @@ def test_wans_first_block_holds_no_copy_of_its_transposed_input_during_attention
 
 
 @pytest.mark.parametrize(
-    ("variant", "host", "reasons"),
+    ("variant", "comfyui", "reasons"),
     [(WAN, comfy.ldm.wan.model, {"replaced apply_rope1"}), (QWEN, comfy.ldm.qwen_image.model, set())],
     ids=["wan", "qwen"],
 )
-def test_a_replaced_rotation_is_called(variant, host, reasons, monkeypatch):
-    base, rope = variant.model(), host.apply_rope1
+def test_a_replaced_rotation_is_called(variant, comfyui, reasons, monkeypatch):
+    base, rope = variant.model(), comfyui.apply_rope1
     before = variant.sample(compiled(base))
-    monkeypatch.setattr(host, "apply_rope1", lambda x, table: rope(x, table.flip(-3)))
+    monkeypatch.setattr(comfyui, "apply_rope1", lambda x, table: rope(x, table.flip(-3)))
     expected = variant.sample(base)
     assert relative_error(before, expected) > EFFECT
     assert relative_error(variant.sample(compiled(base)), expected) < TOLERANCE
@@ -200,7 +202,7 @@ def test_qwen_notices_a_setting_that_changes_a_module(path, name, value, reason)
     assert last_report().host_blocks == {reason: {"transformer_blocks.0"}}
 
 
-def test_wan_animate_2_which_never_calls_its_blocks_runs_on_the_host_with_the_exact_branch():
+def test_wan_animate_2_which_never_calls_its_blocks_runs_in_comfyui_with_the_exact_branch():
     family = zoo.Family("WAN_Animate2", WAN.family.config | {"in_dim": 36}, WAN.family.latents, 256)
     if not family.runs_here():
         pytest.skip("this ComfyUI has no Wan Animate 2")

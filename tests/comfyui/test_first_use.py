@@ -17,7 +17,7 @@ DOUBLE, SINGLE = "double_blocks.0", "single_blocks.0"
 
 @pytest.fixture
 def update(monkeypatch):
-    """Puts `function` in the host's module, as a new release would. There, `earlier` is the function it replaces."""
+    """Puts `function` in ComfyUI's module, as a new release would. There, `earlier` is the function it replaces."""
 
     def edit(owner, name, function, **helpers):
         def hosted(function):
@@ -33,7 +33,7 @@ def update(monkeypatch):
     return edit
 
 
-earlier = gain_of = None  # The functions below find these in the host's module.
+earlier = gain_of = None  # The functions below find these in ComfyUI's module.
 
 
 def scaled(first, *args, **kwargs):
@@ -105,7 +105,7 @@ def reading_it_in_a_helper(self, *args, **kwargs):
 
 
 @pytest.mark.parametrize("forward", [reading_an_option, reading_it_in_a_helper])
-def test_a_new_option_sends_the_block_to_the_host_when_it_is_set(update, forward):
+def test_a_new_option_sends_the_block_to_comfyui_when_it_is_set(update, forward):
     update(layers.SingleStreamBlock, "forward", forward, gain_of=lambda options: options.get("gain", 1))
     patcher = model(SPEC).clone()
     before = sample(compiled(patcher))
@@ -115,7 +115,7 @@ def test_a_new_option_sends_the_block_to_the_host_when_it_is_set(update, forward
 
 
 def with_a_chunked_attention(self, *args, **kwargs):
-    """As newer hosts have it: the override acts only on a sequence that the host would chunk."""
+    """As newer ComfyUI versions have it: the override acts only on a sequence that ComfyUI would chunk."""
     options = kwargs["transformer_options"]
     override = options.get("chunked_attention_override")
     chunked = globals()["chunk_tokens"](args[0] if args else kwargs["x"], options, None)
@@ -141,7 +141,7 @@ def with_a_new_argument(self, x, vec, pe, attn_mask=None, modulation_dims=None, 
     return earlier(self, x, vec, pe, attn_mask, modulation_dims, transformer_options) * gain
 
 
-def test_a_new_argument_sends_the_block_to_the_host(update):
+def test_a_new_argument_sends_the_block_to_comfyui(update):
     patcher = model(SPEC)
     before = sample(patcher)
     update(layers.SingleStreamBlock, "forward", with_a_new_argument)
@@ -150,13 +150,13 @@ def test_a_new_argument_sends_the_block_to_the_host(update):
     assert_falls_back(patcher, "unknown argument gain", {SINGLE}, before)
 
 
-def test_a_new_submodule_sends_the_block_to_the_host():
+def test_a_new_submodule_sends_the_block_to_comfyui():
     patcher = model(SPEC)
     patcher.model.diffusion_model.double_blocks[0].post_norm = torch.nn.Identity()
     assert_falls_back(patcher, "unknown submodule post_norm", {DOUBLE})
 
 
-def test_a_new_constructor_sends_the_block_to_the_host(monkeypatch):
+def test_a_new_constructor_sends_the_block_to_comfyui(monkeypatch):
     patcher = model(SPEC)
     monkeypatch.setattr(first_use, "_results", {})
     monkeypatch.setattr(layers.SingleStreamBlock, "__init__", lambda self, config: None)

@@ -35,7 +35,7 @@ FAMILY, CASE = zoo.FAMILIES["h3"], CASES["h3"]
 
 
 @pytest.fixture(scope="module")
-def server(host, tmp_path_factory, pytestconfig):
+def server(comfyui, tmp_path_factory, pytestconfig):
     if not (packages := pytestconfig.getoption("--packages")):
         pytest.skip("it needs a zip, from --packages")
     if not FAMILY.runs_here(CASE.weights):
@@ -50,7 +50,7 @@ def server(host, tmp_path_factory, pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("LORASAFE_TUNE")
         patch.setenv("LORASAFE_CACHE_DIR", str(base / "cache"))
-        with scratch_server.serving(host, base) as running:
+        with scratch_server.serving(comfyui, base) as running:
             assert f"The native module is {pack}" in running.log()
             yield running
 

@@ -13,15 +13,15 @@ import pytest
 import torch
 from helpers import TOLERANCE, MatmulCount, compiled, leaf_count
 from int8_files import as_int8
-from lorasafe.comfyui.host import quantised_tensors
+from lorasafe.comfyui.internals import quantised_tensors
 from lorasafe.comfyui.nodes import NODE_CLASS_MAPPINGS
 from lorasafe.comfyui.weights.layouts import layout_of
-from lorasafe.lab.comfyui.seeded import HOST_HAS_INT8, load, sample, with_lora
+from lorasafe.lab.comfyui.seeded import COMFY_HAS_INT8, load, sample, with_lora
 from lorasafe.lab.seeded import Checkpoint, Spec, checkpoint, lora, noise, relative_error
 from lorasafe.report import last_report
 from test_dynamic_vram import dynamic  # noqa: F401
 
-needs_int8 = pytest.mark.skipif(not HOST_HAS_INT8, reason="this ComfyUI cannot load int8 files")
+needs_int8 = pytest.mark.skipif(not COMFY_HAS_INT8, reason="this ComfyUI cannot load int8 files")
 SPEC = Spec("flux1")
 QKV, LINEAR1, LINEAR2 = "double_blocks.0.img_attn.qkv", "single_blocks.0.linear1", "single_blocks.0.linear2"
 
@@ -143,7 +143,7 @@ def test_dynamic_vram_lends_the_same_codes(dynamic, fate):  # noqa: F811
 
 
 @needs_int8
-def test_a_weight_that_the_host_widens_keeps_its_input_unquantised():
+def test_a_weight_that_comfyui_widens_keeps_its_input_unquantised():
     source = as_int8(checkpoint(SPEC, "f32"), [LINEAR2])
     patcher = load(source)
     patcher.add_weight_wrapper(f"diffusion_model.{LINEAR2}.weight", lambda weight: weight * 1.5)
@@ -178,22 +178,24 @@ def test_a_damaged_layer_is_named_with_its_file(tmp_path, damage, cause):
 
 
 @needs_int8
-def test_a_setting_that_we_do_not_know_leaves_the_layer_to_the_host():
+def test_a_setting_that_we_do_not_know_leaves_the_layer_to_comfyui():
     base = load(checkpoint(SPEC, "int8"))
     layer = base.model.diffusion_model.get_submodule(LINEAR2)
     object.__setattr__(layer.weight._params, "transposed", True)
-    assert str(layout_of(layer).obstacle(layer)) == "int8 `transposed` weights" and layout_of(layer).host_format(layer)
+    assert str(layout_of(layer).obstacle(layer)) == "int8 `transposed` weights" and layout_of(layer).comfy_format(layer)
 
 
 @needs_int8
 @pytest.mark.parametrize("loader", ["stock", "ours"])
-def test_a_newer_host_leaves_a_full_precision_layers_input_unquantised_and_so_do_we(loader, models_folder, monkeypatch):
+def test_a_newer_comfyui_leaves_a_full_precision_layers_input_unquantised_and_so_do_we(
+    loader, models_folder, monkeypatch
+):
     def newer_forward(self, x, weight, bias):
         return torch.nn.functional.linear(x, weight.dequantize() if self._full_precision_mm else weight, bias)
 
     def make_ops(*args, earlier=comfy.ops.mixed_precision_ops, **kwargs):
         ops = earlier(*args, **kwargs)
-        ops.Linear._forward = types.FunctionType(newer_forward.__code__, vars(comfy.ops))  # As if it were the host's.
+        ops.Linear._forward = types.FunctionType(newer_forward.__code__, vars(comfy.ops))  # As if it were ComfyUI's.
         return ops
 
     monkeypatch.setattr(comfy.ops, "mixed_precision_ops", make_ops)
@@ -215,7 +217,7 @@ def test_an_input_scale_on_a_format_that_we_multiply_is_not_dropped(kind, models
     """0.33 reads `pre_quant_scale` for NVFP4 alone, but its layer applies one on any format."""
     settings = comfy.quant_ops.QUANT_ALGOS[kind]
     monkeypatch.setitem(settings, "parameters", {*settings["parameters"], "pre_quant_scale"})
-    file, wide = host_quantised(f"{kind} with input scales", [LINEAR2])
+    file, wide = comfy_quantised(f"{kind} with input scales", [LINEAR2])
     expected = step(load(wide))
     assert relative_error(step(compiled(load(file), engine="rust")), expected) < 0.03
     ((reason, leaves),) = last_report().host_leaves.items()
@@ -231,10 +233,10 @@ def through_our_loader(file, models_folder, weights):
     return NODE_CLASS_MAPPINGS["QuantisedModelLoader_LoRASafe"]().apply(path.name, weights)[0]
 
 
-HOST_FORMATS = ["nvfp4", "nvfp4 with input scales", "mxfp8", "convrot_w4a4", "asym_w4a8_int8"]
+COMFY_FORMATS = ["nvfp4", "nvfp4 with input scales", "mxfp8", "convrot_w4a4", "asym_w4a8_int8"]
 
 
-def host_quantised(name, layers):
+def comfy_quantised(name, layers):
     """A file that comfy-kitchen has quantised, and its values."""
     kind = name.split()[0]
     if kind not in comfy.quant_ops.QUANT_ALGOS:
@@ -250,9 +252,9 @@ def host_quantised(name, layers):
     return file, wide
 
 
-@pytest.mark.parametrize("name", HOST_FORMATS)
-def test_other_formats_are_host_leaves_with_the_exact_branch(name):
-    file, _ = host_quantised(name, [QKV, LINEAR2])
+@pytest.mark.parametrize("name", COMFY_FORMATS)
+def test_other_formats_are_comfyui_leaves_with_the_exact_branch(name):
+    file, _ = comfy_quantised(name, [QKV, LINEAR2])
     adapter, base = lora(SPEC, layers=[QKV, LINEAR2], size=0.3), load(file)
 
     def add_branch(layer):
@@ -270,9 +272,9 @@ def test_other_formats_are_host_leaves_with_the_exact_branch(name):
     assert last_report().branches == {QKV, LINEAR2} and not (last_report().host_blocks or last_report().merged)
 
 
-@pytest.mark.parametrize("name", HOST_FORMATS)
+@pytest.mark.parametrize("name", COMFY_FORMATS)
 def test_other_formats_lend_their_values_and_pass_through_our_loader(name, models_folder):
-    file, wide = host_quantised(name, [LINEAR2])
+    file, wide = comfy_quantised(name, [LINEAR2])
     expected, layer = wide.tensors[f"{LINEAR2}.weight"], load(file).model.diffusion_model.get_submodule(LINEAR2)
     with torch.inference_mode(), layout_of(layer).borrow_copy(layer, torch.ones(1)) as (values, _):
         assert relative_error(values, expected) < 1e-6

@@ -14,7 +14,7 @@ from comfy.patcher_extension import WrappersMP
 from comfy_extras.nodes_model_merging import ModelMergeSimple
 from comfy_extras.nodes_torch_compile import TorchCompileModel
 from helpers import EFFECT, TOLERANCE, compiled, leaf_count, with_seeded_lora, without_inductor
-from lorasafe.comfyui.host import editor
+from lorasafe.comfyui.internals import editor
 from lorasafe.engine.executor import Executor
 from lorasafe.lab.comfyui.seeded import model, sample
 from lorasafe.lab.seeded import Spec, noise, relative_error

@@ -97,7 +97,7 @@ def test_a_residual_with_a_scale_for_each_token_is_left_to_comfyui(folds_norms, 
 @pytest.fixture
 def costs(monkeypatch, tmp_path):
     """Each candidate takes the seconds given here. `runs` lists the trials."""
-    costs, run = {"fused": 0.01, "host_block": 0.01, "runs": []}, layer_trials.LayerTrials._run
+    costs, run = {"fused": 0.01, "comfy_block": 0.01, "runs": []}, layer_trials.LayerTrials._run
     monkeypatch.setenv("LORASAFE_TUNE", "1")
     monkeypatch.setenv("LORASAFE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(
@@ -108,7 +108,7 @@ def costs(monkeypatch, tmp_path):
     return costs
 
 
-@pytest.mark.parametrize("slower", ["fused", "host_block"])
+@pytest.mark.parametrize("slower", ["fused", "comfy_block"])
 def test_the_faster_matmul_runs_a_lone_layer_and_the_choice_is_kept(costs, slower, monkeypatch):
     launches, costs[slower] = [], 0.02
     monkeypatch.setattr(Executor, "observe", lambda *_: launches.append(1) or torch.no_grad())
@@ -116,7 +116,7 @@ def test_the_faster_matmul_runs_a_lone_layer_and_the_choice_is_kept(costs, slowe
     expected = zoo.sample(WAN, with_lora(zoo.load(zoo.widened(stored)), file), steps=1)
     ours = stacked(zoo.load(stored), file)
     first = zoo.sample(WAN, ours, steps=1)
-    assert set(costs["runs"]) == {"fused", "host_block"} and relative_error(first, expected) < TOLERANCE
+    assert set(costs["runs"]) == {"fused", "comfy_block"} and relative_error(first, expected) < TOLERANCE
     costs["runs"].clear()
     launches.clear()
     assert torch.equal(zoo.sample(WAN, ours, steps=1), first) and not costs["runs"]

@@ -271,7 +271,7 @@ def test_another_family_is_named_by_the_node_and_by_inspect(name, tmp_path, caps
     assert describe(path).made_for.startswith(f"a {NAMES[name]}-type model")
 
 
-def test_attention_choices_reach_a_host_that_takes_them(monkeypatch):
+def test_attention_choices_reach_a_comfyui_that_takes_them(monkeypatch):
     case, expected = on_layers("wan", ["blocks.0.self_attn.q"])
     choice = torch.tensor(list(json.dumps({"attention": "sdpa"}).encode()), dtype=torch.uint8)
     case.tensors["blocks.0.self_attn.comfy_attention.config"] = choice

@@ -10,7 +10,7 @@ import comfy.supported_models
 import pytest
 import torch
 from lora_cases import Case
-from lorasafe.comfyui.host import editor
+from lorasafe.comfyui.internals import editor
 from lorasafe.comfyui.lora import slots
 from lorasafe.lab.comfyui import zoo
 from stack_helpers import assert_deltas, family, stacked
@@ -36,11 +36,11 @@ def complete(model):
     return [file.complete for file in slots.applied(model)]
 
 
-def hollow(host_class, **config):
+def hollow(comfy_class, **config):
     """A model with no weights, for seeing where patches land."""
-    if not hasattr(comfy.supported_models, host_class):
-        pytest.skip(f"this ComfyUI has no {host_class}")
-    made = getattr(comfy.supported_models, host_class)(config)
+    if not hasattr(comfy.supported_models, comfy_class):
+        pytest.skip(f"this ComfyUI has no {comfy_class}")
+    made = getattr(comfy.supported_models, comfy_class)(config)
     made.set_inference_dtype(torch.float32, None)
     return comfy.model_patcher.ModelPatcher(made.get_model({}, "", device=torch.device("meta")), CPU, CPU, size=1)
 

@@ -246,7 +246,7 @@ def test_a_lora_after_a_model_merge_is_still_a_branch():
     assert last_report().branches == {PROJ}
 
 
-def test_an_unknown_layout_takes_the_host_leaf_and_our_branch(stacked, monkeypatch):
+def test_an_unknown_layout_takes_comfyui_leaf_and_our_branch(stacked, monkeypatch):
     monkeypatch.setattr(layouts, "FP8_LAYOUTS", ())
     files = (CASES["fal"], 0.5), (CASES["loha"], 0.5)
     base = quantised("scaled_fp8")

@@ -52,7 +52,7 @@ def patched(patcher, key, weight):
     return comfy.lora.calculate_weight(patcher.patches[key], weight.to(torch.float32, copy=True), key)
 
 
-def host_key(patcher, key):
+def comfy_key(patcher, key):
     key = f"diffusion_model.{key}"
     return key if key in patcher.model.state_dict() else key.removesuffix("scale") + "weight"
 
@@ -63,9 +63,9 @@ def test_recorded_patches_match_float64(name, models, save):
     weights = checkpoint(case.spec).tensors
     model, _, report = LoRAStack().apply(models[case.spec], lora_1=save(case), strength_1=0.7)
     expected = case.expected(weights, 0.7)
-    assert set(model.patches) == {host_key(model, key) for key in expected}
+    assert set(model.patches) == {comfy_key(model, key) for key in expected}
     for key, values in expected.items():
-        assert relative_error(patched(model, host_key(model, key), weights[key]), values) < 1e-6
+        assert relative_error(patched(model, comfy_key(model, key), weights[key]), values) < 1e-6
     assert ", 0 unmatched" in report
     assert not models[case.spec].patches
 

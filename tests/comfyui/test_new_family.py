@@ -23,7 +23,7 @@ HEAD = 64
 
 
 class Block(torch.nn.Module):
-    """The host's side: separate q, k and v, an RMS norm, and a gate on attention's output."""
+    """ComfyUI's side: separate q, k and v, an RMS norm, and a gate on attention's output."""
 
     def __init__(self, width, operations, **where):
         super().__init__()
@@ -42,7 +42,7 @@ class Sizes(NamedTuple):
 
 
 class Described(BlockType):
-    host_class = f"{__name__}.Block"
+    comfy_class = f"{__name__}.Block"
     arguments = ("x", "vec", "pe", "attn_mask", "transformer_options")
     attention = AttentionStyle("optimized_attention", ("heads",))
 

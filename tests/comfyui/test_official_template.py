@@ -9,7 +9,7 @@ import official_templates
 import pytest
 import torch
 from helpers import leaf_count
-from lorasafe.lab.comfyui.seeded import HOST_HAS_INT8
+from lorasafe.lab.comfyui.seeded import COMFY_HAS_INT8
 from lorasafe.lab.seeded import Spec, checkpoint, lora, relative_error
 from test_server import find, get, latent
 
@@ -48,7 +48,7 @@ def with_our_node(server, graph):
     }
 
 
-@pytest.mark.skipif(not HOST_HAS_INT8, reason="this ComfyUI cannot load int8 files")
+@pytest.mark.skipif(not COMFY_HAS_INT8, reason="this ComfyUI cannot load int8 files")
 def test_every_block_leaf_is_native_and_the_latent_is_nearer_the_exact_one_than_comfyuis(server):
     spec, models = Spec("klein"), server.base / "models"
     source = checkpoint(spec, "int8")
@@ -65,7 +65,7 @@ def test_every_block_leaf_is_native_and_the_latent_is_nearer_the_exact_one_than_
     assert relative_error(latent(ours), latent(exact)) < relative_error(latent(plain), latent(exact))
 
 
-@pytest.mark.skipif(not HOST_HAS_INT8, reason="this ComfyUI cannot load int8 files")
+@pytest.mark.skipif(not COMFY_HAS_INT8, reason="this ComfyUI cannot load int8 files")
 def test_at_the_published_size_every_block_leaf_is_native(server, request):
     if not request.config.getoption("--whole"):
         pytest.skip("needs --whole")

@@ -83,11 +83,12 @@ def assert_path(report, channel, subject, strict):
     merged = {reason: paths or set(subject.linears) for reason, paths in merged.items()}
     assert (report.host_leaves, report.host_blocks, report.merged) == (leaves, blocks, merged)
 
-    on_host = set().union(*leaves.values(), *blocks.values())
+    in_comfyui = set().union(*leaves.values(), *blocks.values())
     inside_blocks = sum(
         2 if path.startswith("single") else 4 if strict else 8 for path in set().union(*blocks.values())
     )
     assert (
-        len(report.fused - on_host) == leaf_count(Spec(), strict) - len(set().union(*leaves.values())) - inside_blocks
+        len(report.fused - in_comfyui)
+        == leaf_count(Spec(), strict) - len(set().union(*leaves.values())) - inside_blocks
     )
     assert report.branches >= set(subject.linears).difference(*merged.values())

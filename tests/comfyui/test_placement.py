@@ -328,7 +328,9 @@ def test_narrow_weights_split_and_stream_through_a_small_staging_buffer(weights,
 @pytest.fixture
 def as_dynamic(monkeypatch):
     """Gives a model to dynamic VRAM's patcher, which is never loaded: its allocator needs a GPU."""
-    dynamic = getattr(comfy.model_patcher, "ModelPatcherDynamic", None) or pytest.skip("this host has no dynamic VRAM")
+    dynamic = getattr(comfy.model_patcher, "ModelPatcherDynamic", None) or pytest.skip(
+        "this ComfyUI has no dynamic VRAM"
+    )
     monkeypatch.setattr(comfy.model_patcher.comfy_aimdo, "host_buffer", SimpleNamespace(HostBuffer=lambda *_: None))
 
     def convert(static):
@@ -492,7 +494,7 @@ def test_kleins_kind_of_text_encoder_streams(model):
     with pretending(3.5 * MIB) as machine:
         actual = node("Placement", model, "auto", clip)[1].encode_from_tokens(tokens)
         assert_matches(machine, actual, expected)
-    assert machine.plans[-1].on_host == ["qwen.transformer.model.embed_tokens"]
+    assert machine.plans[-1].in_comfyui == ["qwen.transformer.model.embed_tokens"]
     assert len(machine.plans[-1].shares[0].streamed) > 3
 
 

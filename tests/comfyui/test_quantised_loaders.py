@@ -15,7 +15,7 @@ import torch
 from comfy_extras.nodes_model_merging import ModelMergeSimple, ModelSubtract
 from int8_files import as_int8
 from lorasafe import report
-from lorasafe.comfyui.host import editor
+from lorasafe.comfyui.internals import editor
 from lorasafe.comfyui.nodes import NODE_CLASS_MAPPINGS
 from lorasafe.lab.comfyui import seeded, zoo
 from lorasafe.lab.seeded import Checkpoint, Spec, checkpoint, lora, noise, relative_error
@@ -208,7 +208,7 @@ def test_an_int8_file_keeps_its_codes_and_its_choice_of_layers(load):
     assert formats == {LINEAR2: "int8_convrot_64", "txt_in": "int8"}
     assert all(torch.equal(layers[path].stored, source.tensors[f"{path}.weight"]) for path in formats)
     assert relative_error(seeded.sample(wide, steps=1), seeded.sample(seeded.load(source.widened()), steps=1)) < 1e-5
-    if seeded.HOST_HAS_INT8:
+    if seeded.COMFY_HAS_INT8:
         assert torch.equal(seeded.sample(model, steps=1), seeded.sample(seeded.load(source), steps=1))
 
 
@@ -266,7 +266,7 @@ def test_two_quantised_models_merge_and_subtract_by_their_values(load, weights):
 
     if "return_weight" in inspect.signature(comfy.model_patcher.ModelPatcher.patch_weight_to_device).parameters:
         assert relative_error(extracted(a, b), extracted(wide_a, wide_b)) < 1e-3  # The node saves in fp16.
-    else:  # The host asks for the patches to be merged into the weights first.
+    else:  # ComfyUI asks for the patches to be merged into the weights first.
         with pytest.raises(ValueError, match="cannot be saved or exported"):
             extracted(a, b)
 

@@ -9,7 +9,7 @@ from comfy.patcher_extension import WrappersMP
 from comfy_extras import nodes_custom_sampler
 from comfy_extras.nodes_model_merging import ModelMergeSimple
 from helpers import EFFECT, TOLERANCE, compiled, without_inductor
-from lorasafe.comfyui.host import editor
+from lorasafe.comfyui.internals import editor
 from lorasafe.comfyui.nodes import NODE_CLASS_MAPPINGS
 from lorasafe.lab.comfyui import zoo
 from lorasafe.lab.comfyui.seeded import with_lora

@@ -2,14 +2,14 @@
 
 import pytest
 import torch
-from lorasafe.lab.comfyui.seeded import HOST_HAS_INT8, load, model, sample, with_lora
+from lorasafe.lab.comfyui.seeded import COMFY_HAS_INT8, load, model, sample, with_lora
 from lorasafe.lab.seeded import Spec, checkpoint, lora, relative_error
 
 FAMILIES = ["flux1", "flux2", "klein", "chroma"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_layout_is_the_hosts_and_a_lora_reaches_every_layer(family):
+def test_layout_is_comfyuis_and_a_lora_reaches_every_layer(family):
     spec = Spec(family)
     base = model(spec)
     loaded = {key.replace(".scale", ".weight") for key in base.model.diffusion_model.state_dict()}
@@ -35,8 +35,8 @@ def test_weights_stay_as_stored_and_equal_their_widened_values(weights):
     assert relative_error(sample(stored), sample(load(source.widened()))) < 1e-5
 
 
-@pytest.mark.skipif(not HOST_HAS_INT8, reason="this ComfyUI cannot load int8 files")
-def test_int8_weights_are_what_the_host_decodes():
+@pytest.mark.skipif(not COMFY_HAS_INT8, reason="this ComfyUI cannot load int8 files")
+def test_int8_weights_are_what_comfyui_decodes():
     source, key = checkpoint(Spec(), "int8"), "single_blocks.0.linear1.weight"
     weight = load(source).model.diffusion_model.get_parameter(key)
     assert weight._qdata.dtype == torch.int8 and weight._params.convrot

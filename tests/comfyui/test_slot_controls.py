@@ -12,7 +12,7 @@ import pytest
 import torch
 from helpers import EFFECT, TOLERANCE, compiled
 from lora_cases import CASES, DOWN_UP, FLUX1, LINEAR1, PROJ, QKV, Case, H
-from lorasafe.comfyui.host import editor
+from lorasafe.comfyui.internals import editor
 from lorasafe.comfyui.nodes.lora_list import LoRAList
 from lorasafe.comfyui.nodes.lora_stack import LoRAStack
 from lorasafe.lab.comfyui import seeded
@@ -180,7 +180,7 @@ def test_the_list_keeps_ranges_and_block_weights_for_a_stack_and_warns_of_other_
 
 
 @pytest.mark.parametrize("kind", ["oft", "glora"])
-def test_adapters_that_the_host_computes_must_have_the_layers_shape(kind, base):
+def test_adapters_that_comfyui_computes_must_have_the_layers_shape(kind, base):
     def made_for(width):
         shapes = {f"{part}.weight": (width, 4) if "1" in part else (4, width) for part in ("a1", "a2", "b1", "b2")}
         case = Case()

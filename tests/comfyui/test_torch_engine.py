@@ -156,7 +156,7 @@ def test_a_patch_added_changed_and_removed(long_lived, case, channel):
         previous = expected
 
 
-def test_a_newer_hosts_question_about_fp16_accumulation_breaks_no_graph(graphs, monkeypatch):
+def test_a_newer_comfyuis_question_about_fp16_accumulation_breaks_no_graph(graphs, monkeypatch):
     def wanted(_):
         return getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)
 

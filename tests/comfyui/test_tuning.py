@@ -19,7 +19,7 @@ from lorasafe.comfyui.fused import trials
 from lorasafe.engine import devices, tuning
 from lorasafe.engine.executor import Executor
 from lorasafe.lab.comfyui import published, zoo
-from lorasafe.lab.comfyui.seeded import HOST_HAS_INT8, load, model, sample, with_lora
+from lorasafe.lab.comfyui.seeded import COMFY_HAS_INT8, load, model, sample, with_lora
 from lorasafe.lab.seeded import Spec, checkpoint, relative_error
 from lorasafe.report import last_report
 from test_dynamic_vram import GPU, dynamic  # noqa: F401
@@ -28,7 +28,7 @@ from variants import VARIANTS
 SPEC = Spec("flux1", hidden=128, single=2)
 BLOCKS = 3
 GRAPHS = {"disable_cudagraphs": False}
-CANDIDATES = ("fused", "host_leaves", "host_block")
+CANDIDATES = ("fused", "comfy_leaves", "comfy_block")
 
 
 class Clock:
@@ -71,7 +71,7 @@ def candidate_taken():
     report = last_report()
     counts = len(report.fused), *(sum(map(len, group.values())) for group in (report.host_leaves, report.host_blocks))
     leaves = leaf_count(SPEC)
-    return {(leaves, 0, 0): "fused", (0, leaves, 0): "host_leaves", (0, 0, BLOCKS): "host_block"}[counts]
+    return {(leaves, 0, 0): "fused", (0, leaves, 0): "comfy_leaves", (0, 0, BLOCKS): "comfy_block"}[counts]
 
 
 @pytest.mark.parametrize("cheapest", CANDIDATES)
@@ -86,14 +86,14 @@ def test_the_cheapest_candidate_runs_with_an_exact_lora_and_its_speed_is_reporte
     assert not last_report().merged and last_report().branches == set(SPEC.linears())
     measured = "Measured here: 1.60× the speed of plain ComfyUI's blocks (all 3 blocks, without attention, timed"
     assert measured in last_report().headline()
-    assert last_report().headline().startswith("ComfyUI's own" if cheapest == "host_block" else "Fused blocks")
+    assert last_report().headline().startswith("ComfyUI's own" if cheapest == "comfy_block" else "Fused blocks")
 
     clock.runs.clear(), regions.clear(), tuning.autotuner.cache_clear()
     assert torch.equal(sample(compiled(patcher)), first)
     assert not clock.runs and last_report().tuning_seconds == 0 and measured in last_report().headline()
     if cheapest != "fused":  # Only the layers outside the blocks, and the modulations of a fused one, are ours.
         called = [
-            name for name in SPEC.linears() if "blocks" not in name or (cheapest != "host_block" and "mod" in name)
+            name for name in SPEC.linears() if "blocks" not in name or (cheapest != "comfy_block" and "mod" in name)
         ]
         assert sum(regions) == 2 * len(called)
 
@@ -115,14 +115,14 @@ def test_no_gain_is_said_plainly_with_one_setting_to_try(clock, inputs, lora, ad
 
 
 @pytest.mark.parametrize("inputs", [{"engine": "rust"}, {"fullgraph": True}])
-def test_the_hosts_candidates_are_left_out_where_the_inputs_forbid_them(clock, inputs):
-    clock.costs = {"host_leaves": 1, "host_block": 5}
+def test_comfyuis_candidates_are_left_out_where_the_inputs_forbid_them(clock, inputs):
+    clock.costs = {"comfy_leaves": 1, "comfy_block": 5}
     sample(compiled(model(SPEC), **inputs))
     assert candidate_taken() == "fused" and last_report().speed.ratio == pytest.approx(0.5)
 
 
 def test_the_environment_pins_the_default_even_over_a_stored_choice(clock, monkeypatch):
-    clock.costs = {"host_block": 1}
+    clock.costs = {"comfy_block": 1}
     sample(compiled(model(SPEC)))
     monkeypatch.setenv("LORASAFE_TUNE", "0")
     sample(compiled(model(SPEC)))
@@ -139,13 +139,13 @@ def test_a_near_size_reuses_the_choice_and_another_size_or_mode_does_not(clock):
 
 
 def test_a_slice_bears_only_its_share_of_what_a_candidate_pays_for_each_call(clock):
-    clock.costs = {"fused": 0, "host_leaves": 900, "host_block": 1000}
-    clock.per_token = {"fused": 1, "host_leaves": 1, "host_block": 0.78}
+    clock.costs = {"fused": 0, "comfy_leaves": 900, "comfy_block": 1000}
+    clock.per_token = {"fused": 1, "comfy_leaves": 1, "comfy_block": 0.78}
     patcher = model(SPEC)
     patcher.model_options["transformer_options"]["optimized_attention_override"] = trials.NoAttention()
     sample(compiled(patcher), grid=(40, 40), batch=4, steps=1)
     tokens = 4 * (1600 + 7)
-    assert last_report().speed.tokens < 4400 and candidate_taken() == "host_block", "which lost on the slice"
+    assert last_report().speed.tokens < 4400 and candidate_taken() == "comfy_block", "which lost on the slice"
     sample(compiled(patcher, engine="rust"), grid=(40, 40), batch=4, steps=1)
     assert last_report().speed.ratio == pytest.approx((1000 + 0.78 * tokens) / tokens)
 
@@ -165,7 +165,7 @@ def test_no_foreign_patch_is_called_and_a_block_with_one_inside_keeps_its_defaul
         sample(accelerate(patcher))
         return sorted(seen)
 
-    clock.costs = {"host_block": 1}
+    clock.costs = {"comfy_block": 1}
     assert calls(compiled) == calls(lambda patcher: patcher)
     assert last_report().host_blocks == {"it won the trials on this device": {"single_blocks.1"}}
     assert "(1 of 3 blocks," in last_report().headline()
@@ -187,17 +187,17 @@ def test_cancel_works_during_the_trials_which_show_their_progress_and_store_noth
 def test_a_failed_allocation_skips_that_candidate_and_any_other_error_keeps_the_default(clock):
     def failing(error):
         def before(candidate):
-            if candidate == "host_block":
+            if candidate == "comfy_block":
                 raise error
 
         return before
 
-    clock.costs, clock.before = {"host_block": 1, "host_leaves": 5}, failing(KeyError("odd"))
+    clock.costs, clock.before = {"comfy_block": 1, "comfy_leaves": 5}, failing(KeyError("odd"))
     sample(compiled(patched()))
     assert candidate_taken() == "fused" and "the timing could not run (KeyError" in last_report().headline()
     clock.before = failing(torch.OutOfMemoryError("full"))
     sample(compiled(patched()))
-    assert candidate_taken() == "host_leaves"
+    assert candidate_taken() == "comfy_leaves"
     assert "ComfyUI's block could not be timed: there was not enough memory for it" in last_report().notes
 
 
@@ -216,7 +216,7 @@ def test_a_moment_without_memory_is_not_held_against_the_default_for_good(clock)
 
 def test_the_headline_does_not_blame_the_budget_where_comfyuis_block_had_no_memory(clock):
     def full(candidate):
-        if candidate == "host_block":
+        if candidate == "comfy_block":
             raise torch.OutOfMemoryError("full")
 
     clock.before = full
@@ -241,7 +241,7 @@ def test_a_files_input_scale_that_clips_the_seeded_tokens_is_not_blamed_on_the_f
 
 def test_a_placement_keeps_its_least_budget_through_the_trials(clock):
     spec, size = Spec("flux1", hidden=128), {"grid": (24, 24), "steps": 1}
-    clock.costs = {"host_block": 1}
+    clock.costs = {"comfy_block": 1}
     expected = sample(model(spec), **size)
 
     def run():
@@ -266,9 +266,9 @@ def on_emulator(monkeypatch, tmp_path):
     return start
 
 
-def test_on_cuda_the_hosts_block_or_plain_launches_can_win_too(clock, on_emulator):
+def test_on_cuda_comfyuis_block_or_plain_launches_can_win_too(clock, on_emulator):
     on_emulator()
-    for cheapest, patcher, inputs in (("host_block", patched(), {}), ("ungraphed", model(SPEC), GRAPHS)):
+    for cheapest, patcher, inputs in (("comfy_block", patched(), {}), ("ungraphed", model(SPEC), GRAPHS)):
         clock.costs = {cheapest: 1}
         assert relative_error(sample(compiled(patcher, **inputs), steps=3), sample(patcher, steps=3)) < TOLERANCE
         assert candidate_taken() == cheapest.replace("ungraphed", "fused") and "replays" not in str(last_report())
@@ -306,30 +306,30 @@ def test_every_family_can_be_tried_as_every_candidate(family):
 
 
 @pytest.mark.parametrize("name", [name for name, it in VARIANTS.items() if it.available and it.family.runs_here()])
-def test_every_variants_live_blocks_are_tried_and_the_hosts_candidates_are_right(clock, name, request):
+def test_every_variants_live_blocks_are_tried_and_comfyuis_candidates_are_right(clock, name, request):
     if "-" in name and not request.config.getoption("--whole"):
         pytest.skip("needs --whole")
     variant = VARIANTS[name]
     patcher = with_lora(variant.model(), variant.lora)
     expected = variant.sample(patcher, steps=1)
-    for cheapest, inputs in (("host_block", {}), ("host_leaves", {"mode": "max-autotune"})):
+    for cheapest, inputs in (("comfy_block", {}), ("comfy_leaves", {"mode": "max-autotune"})):
         clock.costs = {cheapest: 5, "fused": 1000}
         assert relative_error(variant.sample(compiled(patcher, **inputs), steps=1), expected) < TOLERANCE
         report = last_report()
         assert report.speed and not report.fused and not report.merged and "left out" not in str(report), report
 
 
-@pytest.mark.skipif(not HOST_HAS_INT8, reason="this ComfyUI has no int8 format")
-@pytest.mark.parametrize(("host_cost", "tokens"), [(100, 32), (20, 107)])
-def test_a_host_whose_int8_is_far_slower_is_tried_on_few_tokens_only(clock, host_cost, tokens):
-    clock.costs = {"host_leaves": host_cost, "host_block": host_cost}
+@pytest.mark.skipif(not COMFY_HAS_INT8, reason="this ComfyUI has no int8 format")
+@pytest.mark.parametrize(("comfy_cost", "tokens"), [(100, 32), (20, 107)])
+def test_a_comfyui_whose_int8_is_far_slower_is_tried_on_few_tokens_only(clock, comfy_cost, tokens):
+    clock.costs = {"comfy_leaves": comfy_cost, "comfy_block": comfy_cost}
     sample(compiled(model(Spec("flux1"), "int8")), grid=(10, 10), steps=1)
-    assert (last_report().speed.tokens, last_report().speed.ratio) == (tokens, pytest.approx(host_cost / 10))
+    assert (last_report().speed.tokens, last_report().speed.ratio) == (tokens, pytest.approx(comfy_cost / 10))
 
 
 @pytest.mark.skipif(not hasattr(comfy.model_patcher, "ModelPatcherDynamic"), reason="this ComfyUI has no dynamic VRAM")
 @pytest.mark.parametrize(
-    ("fate", "cheapest"), [("kept", "host_block"), ("evicted", "fused"), ("no room", "host_leaves")]
+    ("fate", "cheapest"), [("kept", "comfy_block"), ("evicted", "fused"), ("no room", "comfy_leaves")]
 )
 def test_under_dynamic_vram_trials_leave_no_pin_and_no_patched_weight(clock, dynamic, fate, cheapest):  # noqa: F811
     stored, clock.costs = checkpoint(SPEC, "scaled_fp8"), {cheapest: 1}
@@ -342,7 +342,7 @@ def test_under_dynamic_vram_trials_leave_no_pin_and_no_patched_weight(clock, dyn
 
 
 @pytest.mark.skipif(not hasattr(comfy.model_patcher, "ModelPatcherDynamic"), reason="this ComfyUI has no dynamic VRAM")
-@pytest.mark.parametrize(("fate", "cheapest"), [("no room", "fused"), ("no room", "host_block"), ("kept", "fused")])
+@pytest.mark.parametrize(("fate", "cheapest"), [("no room", "fused"), ("no room", "comfy_block"), ("kept", "fused")])
 def test_trials_add_no_merged_patch_to_a_prefetched_weight(clock, dynamic, monkeypatch, fate, cheapest):  # noqa: F811
     """ComfyUI patches such a weight in place whenever it is cast, and the live call reads that copy next."""
     import comfy.model_prefetch as prefetch
@@ -374,10 +374,10 @@ torch.save((latent, last_report().tuning_seconds), sys.argv[2])
 """
 
 
-def test_a_second_process_tunes_nothing_and_gives_the_same_bits(clock, host, tmp_path, capsys):
-    clock.costs = {"host_leaves": 1}
+def test_a_second_process_tunes_nothing_and_gives_the_same_bits(clock, comfyui, tmp_path, capsys):
+    clock.costs = {"comfy_leaves": 1}
     first = sample(compiled(patched()))
-    arguments = [str(host), str(tmp_path / "latent.pt"), str(torch.get_num_threads())]
+    arguments = [str(comfyui), str(tmp_path / "latent.pt"), str(torch.get_num_threads())]
     subprocess.run([sys.executable, "-c", SECOND_PROCESS, *arguments], check=True, env=os.environ)
     second, tuning_seconds = torch.load(tmp_path / "latent.pt", weights_only=True)
     assert tuning_seconds == 0 and torch.equal(first, second)

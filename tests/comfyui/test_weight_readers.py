@@ -10,7 +10,7 @@ import pytest
 import torch
 from comfy.quant_ops import QuantizedTensor
 from helpers import EFFECT, TOLERANCE, compiled
-from lorasafe.comfyui.host.quantised_tensors import codes_and_scale, int8_linear
+from lorasafe.comfyui.internals.quantised_tensors import codes_and_scale, int8_linear
 from lorasafe.lab.comfyui import seeded, zoo
 from lorasafe.lab.comfyui.seeded import with_lora
 from lorasafe.lab.seeded import Spec, checkpoint, lora, noise, relative_error

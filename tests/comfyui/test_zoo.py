@@ -18,7 +18,7 @@ def test_the_stock_loader_reads_the_values_that_a_file_claims(models_folder, nam
     zoo.allow_any_family()
     patcher = nodes.UNETLoader().load_unet(f"zoo-{name}.safetensors", "default")[0]
 
-    assert type(patcher.model.model_config).__name__ == family.host_class
+    assert type(patcher.model.model_config).__name__ == family.comfy_class
     wide, original = zoo.widened(stored).tensors, zoo.checkpoint(family).tensors
     for path in zoo.quantised_layers(family):
         loaded = patcher.model.diffusion_model.get_submodule(path).weight.dequantize()

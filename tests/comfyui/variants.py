@@ -141,8 +141,8 @@ def with_wan_patches(patcher):
     return patcher
 
 
-def wan(host_class, latents=None, **config):
-    return zoo.Family(host_class, WAN.config | config, latents or WAN.latents, WAN.text_width)
+def wan(comfy_class, latents=None, **config):
+    return zoo.Family(comfy_class, WAN.config | config, latents or WAN.latents, WAN.text_width)
 
 
 WAN_LATENTS = ((16, 3, 6, 10),)

@@ -87,7 +87,7 @@ def test_every_region(executor, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=name)
-def test_halves_around_a_host_leaf(executor, dtype):
+def test_halves_around_a_comfyui_leaf(executor, dtype):
     for before, after in [(before, "store") for before in BEFORES] + [("plain", after) for after in AFTERS]:
         check(executor, make_before(before, 2, 171, 397, dtype), None, make_after(after, 2, 171, 397, dtype))
     for pe in (None, torch.randn(1, 9, 256)):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from cuda_emulator import emulated
-from lorasafe import _native, hosts, native
+from lorasafe import _native, installs, native
 from lorasafe.cli import checks, main
 from lorasafe.cli.doctor import without_paths
 from lorasafe.engine import cuda, devices
@@ -166,7 +166,7 @@ def test_a_report_keeps_only_the_last_part_of_a_path(monkeypatch, text, clean):
 
 
 def test_a_report_has_every_finding_and_no_personal_path_and_keeps_to_its_time(capsys, monkeypatch, tmp_path):
-    monkeypatch.setattr(hosts, "installed", lambda: None)
+    monkeypatch.setattr(installs, "installed", lambda: None)
     monkeypatch.setattr("lorasafe.cli.doctor._KERNEL_SECONDS", -1)
     monkeypatch.setenv("LORASAFE_CACHE_DIR", str(tmp_path / "secret/cache"))
     status, shown = doctor(capsys, "--report", str(tmp_path / "report.txt"))

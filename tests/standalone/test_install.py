@@ -17,7 +17,7 @@ from pathlib import Path
 
 import lorasafe
 import pytest
-from lorasafe import cli, hosts
+from lorasafe import cli, installs
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = sorted(path.name for path in (ROOT / "workflows").iterdir() if path.is_file())
@@ -43,7 +43,7 @@ NATIVE = {".so", ".pyd"}
 
 
 def loading(folder, *site):
-    return [sys.executable, "-I", "-S", "-B", "-X", "utf8", "-c", LOAD, folder, hosts.oldest(), *site]
+    return [sys.executable, "-I", "-S", "-B", "-X", "utf8", "-c", LOAD, folder, installs.oldest(), *site]
 
 
 def load(folder, *site):
@@ -146,7 +146,7 @@ def test_two_copies_give_one_message(unzipped, installed):
     program = "import sys; from pathlib import Path; from lorasafe.lab.comfyui import boot; sys.path += sys.argv[1:2]\n"
     program += "for folder in sys.argv[2:]: assert boot.import_pack(Path(folder)).NODE_CLASS_MAPPINGS"
     second = installed.rename(installed.with_name("second"))
-    command = [sys.executable, "-X", "utf8", "-c", program, hosts.oldest(), unzipped, second]
+    command = [sys.executable, "-X", "utf8", "-c", program, installs.oldest(), unzipped, second]
     (warning,) = subprocess.run(command, capture_output=True, encoding="utf-8", check=True).stderr.splitlines()
     assert f"installed twice: {unzipped} is in use, and {second} is not" in warning
 
@@ -280,7 +280,7 @@ def test_nothing_that_the_nodes_import_calls_pip():
         return any(isinstance(node, ast.Constant) and node.value == "pip" for node in ast.walk(tree))
 
     files = {module.__file__ for module in finder.modules.values() if str(module.__file__).endswith(".py")}
-    assert str(ROOT / "python/lorasafe/engine/tuning.py") in files and calls_pip(hosts.__file__)
+    assert str(ROOT / "python/lorasafe/engine/tuning.py") in files and calls_pip(installs.__file__)
     assert not list(filter(calls_pip, files)) and "pip" not in finder.badmodules
 
 

@@ -149,7 +149,7 @@ def test_a_token_table_larger_than_the_budget_is_no_obstacle():
     tensors = qwen(5120, 6144, 4, 3.4375)
     assert tensors[0]["bytes"] / GIB == pytest.approx(1.45, abs=0.005)
     plan = plan_encoders(tensors, PROMPT, Budget("cuda:0", int(1.4 * GIB)))
-    assert plan.on_host == ["te.model.embed_tokens"]
+    assert plan.in_ram == ["te.model.embed_tokens"]
     with pytest.raises(ValueError, match=r"budget of 0\.25 GiB, and the least that would work is \d\.\d\d GiB"):
         plan_encoders(tensors, PROMPT, Budget("cuda:0", GIB // 4))
 

@@ -22,7 +22,7 @@ def planned(program, hooked=(), unknown=()):
     """The plan for a block that has exactly the modules that `program` expects."""
 
     def module(path, kind):
-        weight = {"storage": format_of("float32"), "host_fp8": False, "branch": False} if kind == "linear" else None
+        weight = {"storage": format_of("float32"), "comfy_fp8": False, "branch": False} if kind == "linear" else None
         weight = weight and weight | {"storage": format_of("nvfp4")} if path in unknown else weight
         return {"path": path, "kind": kind, "class": "", "hooked": path in hooked, "replaced": False, "weight": weight}
 
@@ -107,7 +107,7 @@ class RandomBlock:
             return *(p.rope(y, part, head, rotated=rotated, split_half=split_half) for y in qk), v
 
         parts = zip(*map(qkv, streams), strict=True)
-        mixed = p.host("mix", *(p.join(self.both, *part) if self.both else part[0] for part in parts))
+        mixed = p.callback("mix", *(p.join(self.both, *part) if self.both else part[0] for part in parts))
         return [self.linear(p.part(mixed, x.stream) if self.both else mixed, WIDTH) for x in streams]
 
     def residual(self, x, y):
@@ -173,7 +173,7 @@ def interpret(program, inputs, weights, lengths, spans):
         "clamp": lambda x, _: x,
         "join": lambda _, op: torch.cat([value(part) for part in op.parts], 1),
         "part": lambda x, op: x.split(lengths[:2], 1)[op.stream],
-        "host": lambda _, op: mix(*map(value, op.arguments)) if op.arguments else inputs[op.name].double(),
+        "callback": lambda _, op: mix(*map(value, op.arguments)) if op.arguments else inputs[op.name].double(),
     }
     for fields in description["operations"]:
         values.append(formulas[fields["operation"]](value(fields.get("x")), types.SimpleNamespace(**fields)))

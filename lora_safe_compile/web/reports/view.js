@@ -2,7 +2,7 @@
 import { el } from "../common/dom.js";
 import { picture } from "./placement.js";
 
-// As python/lorasafe/comfyui/host/editor.py writes them.
+// As python/lorasafe/comfyui/internals/editor.py writes them.
 const WARNING = "Warning: ";
 export const STOPPED = "The run stopped: ";
 

@@ -10,8 +10,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import get_args
 
-from lorasafe import hosts
-from lorasafe.lab.bench import cases, chart, worker
+from lorasafe import installs
+from lorasafe.lab import worker
+from lorasafe.lab.bench import cases, chart
 from lorasafe.lab.bench.cases import Case, Method
 from lorasafe.lab.bench.results import Table
 
@@ -22,7 +23,7 @@ SUITES = {
     "blocks": "the blocks alone, without attention, beside the speed that the node reported for them",
     "families": "one block of each other family at its published width, beside plain ComfyUI",
     "activations": "what a narrow block of Wan and of H3 allocates for a long video",
-    "overhead": "host time per step, on a narrow 57-block model",
+    "overhead": "CPU time per step, on a narrow 57-block model",
     "slots": "the stack node with 40 and 400 slots",
     "kernels": "each region against the device's limits",
 }
@@ -64,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-waits", action="store_true", help="skip the new size and the new strength")
     add("--keep-caches", action="store_true", help="use the disk caches of earlier runs, not empty ones")
     add("--device", choices=("auto", "cpu", "cuda"), default="auto")
-    add("--host", default="auto", help=f"which ComfyUI to run: {hosts.CHOICES}")
+    add("--host", default="auto", help=f"which ComfyUI to run: {installs.CHOICES}")
     add("--out", type=Path, default=Path("lorasafe-bench"), help="the folder for bench.json and bench.svg")
 
 
@@ -77,7 +78,7 @@ def run(arguments: argparse.Namespace) -> int:
     gpu = torch.cuda.is_available() and arguments.device != "cpu"
     if arguments.device == "cuda" and not gpu:
         raise ValueError("torch sees no CUDA device. Use --device cpu")
-    host = None if arguments.suite == "kernels" else hosts.find(arguments.host)
+    comfyui = None if arguments.suite == "kernels" else installs.find(arguments.host)
     chosen, method = _cases(arguments, gpu), _method(arguments, gpu)
     arguments.out.mkdir(parents=True, exist_ok=True)
 
@@ -88,7 +89,7 @@ def run(arguments: argparse.Namespace) -> int:
     for number, case in enumerate(chosen, 1):
         print(f"[{number}/{len(chosen)}] {case}", file=sys.stderr, flush=True)
         try:
-            table = worker.run(worker.Job(arguments.suite, case, method, gpu, host, arguments.keep_caches))
+            table = worker.run(worker.Job(arguments.suite, case, method, gpu, comfyui, arguments.keep_caches))
         except (OSError, RuntimeError, ValueError, ImportError, MemoryError) as error:
             table, failed = Table(str(case), [], notes=[f"Not run: {error}"]), True
         print(f"\n{table}", flush=True)

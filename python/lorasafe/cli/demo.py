@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING
 
-from lorasafe import hosts, native
+from lorasafe import installs, native
 
 if TYPE_CHECKING:
     from lorasafe.lab.scratch_server import Graph, Run, Server
@@ -34,7 +34,7 @@ Seconds = dict[str, list[float]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--host", default="auto", help=f"the ComfyUI to run: {hosts.CHOICES}")
+    parser.add_argument("--host", default="auto", help=f"the ComfyUI to run: {installs.CHOICES}")
     parser.add_argument("--output", type=Path, default=Path("lorasafe-demo"), help="where the two images go")
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=5, metavar="N", help="timed runs of each")
     parser.add_argument("--cpu", action="store_true", help="use the CPU even where there is a CUDA GPU")
@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     from lorasafe.lab import scratch_server
 
-    root = hosts.find(arguments.host)
+    root = installs.find(arguments.host)
     gpu = not arguments.cpu and torch.cuda.is_available()
     arguments.output.mkdir(parents=True, exist_ok=True)
     # On Windows the server may hold its files for a moment after it is stopped.

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 
 import torch
 
-from lorasafe import hosts, native
+from lorasafe import installs, native
 from lorasafe.cli.checks import Finding
 from lorasafe.engine import tuning
-from lorasafe.engine.tuning import CANDIDATE_NAMES, FUSED, HOST_BLOCK, Choice
+from lorasafe.engine.tuning import CANDIDATE_NAMES, COMFY_BLOCK, FUSED, Choice
 
 
 def clear_choices() -> str:
@@ -43,7 +43,7 @@ def choices() -> Iterator[Finding]:
 
 def blocks(deadline: float) -> Iterator[Finding]:
     """On the first GPU, or else the CPU. No block is begun after `deadline`, a time of `time.monotonic`."""
-    root = hosts.installed()
+    root = installs.installed()
     if native.problem() or root is None:
         remedy = native.problem() or "Found no ComfyUI. Set COMFYUI_PATH to the folder that holds its main.py."
         yield Finding("note", "blocks", f"none was timed. {remedy}")
@@ -55,10 +55,10 @@ def blocks(deadline: float) -> Iterator[Finding]:
     yield Finding("...", "blocks", f"timing one of each family on {device}, at its published width, without attention")
     boot.load(root, on_gpu)
     from lorasafe.comfyui import families
-    from lorasafe.comfyui.host import versions
+    from lorasafe.comfyui.internals import versions
     from lorasafe.lab.comfyui.published import LackedError, try_out
 
-    yield Finding("ok", "host", versions.describe())
+    yield Finding("ok", "ComfyUI", versions.describe())
     for family in families.every():
         if time.monotonic() > deadline:
             yield Finding("note", family.name, "there was no time left for it")
@@ -71,8 +71,8 @@ def blocks(deadline: float) -> Iterator[Finding]:
             yield Finding("FAIL", family.name, f"{type(error).__name__}: {error}. Report this output.")
         else:
             seconds, failed = dict(choice.seconds), FUSED in dict(choice.dropped)
-            both = FUSED in seconds and HOST_BLOCK in seconds
-            speed = f"{seconds[HOST_BLOCK] / seconds[FUSED]:.2f}x the speed of ComfyUI's block: " if both else ""
+            both = FUSED in seconds and COMFY_BLOCK in seconds
+            speed = f"{seconds[COMFY_BLOCK] / seconds[FUSED]:.2f}x the speed of ComfyUI's block: " if both else ""
             status = "FAIL" if failed else "ok" if both else "note"
             yield Finding(status, family.name, f"{speed}{subject}\n{_in_words(choice)}")  # type: ignore[arg-type]
 
@@ -81,4 +81,4 @@ def _in_words(choice: Choice) -> str:
     times = ", ".join(f"{name} {round(1e3 * seconds, 3):g} ms" for name, seconds in choice.seconds)
     how = f"on {choice.tokens} tokens: {times}" if times else "not timed"
     dropped = "".join(f"; {name} was left out: {why}" for name, why in choice.dropped)
-    return f"{CANDIDATE_NAMES.get(choice.winner or HOST_BLOCK, choice.winner)} ({how}){dropped}"
+    return f"{CANDIDATE_NAMES.get(choice.winner or COMFY_BLOCK, choice.winner)} ({how}){dropped}"

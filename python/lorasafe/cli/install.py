@@ -9,7 +9,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from lorasafe import entry_folder, hosts
+from lorasafe import entry_folder, installs
 
 DISABLED = ".disabled"
 """ComfyUI loads nothing from this folder. It would still list the templates of a pack that was only renamed."""
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    root = Path(arguments.comfyui).expanduser() if arguments.comfyui else hosts.find("current")
+    root = Path(arguments.comfyui).expanduser() if arguments.comfyui else installs.find("current")
     custom_nodes = root / "custom_nodes"
     if not custom_nodes.is_dir():
         raise FileNotFoundError(f"{root} has no custom_nodes. Name the ComfyUI folder that holds it")

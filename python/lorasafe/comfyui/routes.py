@@ -9,7 +9,7 @@ import folder_paths
 from aiohttp import web
 
 from lorasafe import native
-from lorasafe.comfyui.host import editor
+from lorasafe.comfyui.internals import editor
 
 
 def add_to(routes: web.RouteTableDef) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import lorasafe
 from lorasafe import native
-from lorasafe.comfyui.host import editor
+from lorasafe.comfyui.internals import editor
 from lorasafe.comfyui.nodes import NODE_CLASS_MAPPINGS, NODE_DISPLAY_NAME_MAPPINGS
 
 COMPILE_NODE = "TorchCompileModel_LoRASafe"

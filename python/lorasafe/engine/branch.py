@@ -14,7 +14,7 @@ from torch import Tensor
 from lorasafe.engine.regions import Branch, Up
 from lorasafe.engine.rotation import rotated
 
-Levels: TypeAlias = Mapping[Hashable, float]
+Multipliers: TypeAlias = Mapping[Hashable, float]
 """What multiplies a patch's strength now, by the patch's switch. A switch that is absent is off."""
 ALWAYS = None
 """The switch of a patch that acts throughout a run."""
@@ -25,7 +25,7 @@ _UP_EXPONENT, _DOWN_EXPONENT = 4, -3
 
 
 class Term(NamedTuple):
-    """Adds `scale · up · down` to the weight, times the level of its switch."""
+    """Adds `scale · up · down` to the weight, times the multiplier of its switch."""
 
     up: Tensor
     down: Tensor
@@ -46,7 +46,7 @@ class Fold(Protocol):
     def __call__(self, weight: Tensor) -> Tensor:
         """Patches `weight`, which nothing else may hold, and returns it."""
 
-    def set_levels(self, levels: Levels) -> None: ...
+    def set_multipliers(self, multipliers: Multipliers) -> None: ...
 
     def copy(self) -> Fold: ...
 
@@ -111,10 +111,10 @@ class Stack:
         """The same patches for another GPU's model, on which other hooks may be applied at the same moment."""
         return Stack(self.groups, self.fold.copy() if self.fold else None, self._lasting)
 
-    def set_levels(self, levels: Levels) -> None:
-        self._strengths = tuple(term.scale * levels.get(term.switch, 0.0) for term in self._terms)
+    def set_multipliers(self, multipliers: Multipliers) -> None:
+        self._strengths = tuple(term.scale * multipliers.get(term.switch, 0.0) for term in self._terms)
         if self.fold:
-            self.fold.set_levels(levels)
+            self.fold.set_multipliers(multipliers)
 
     def branch(self, packing: Packing) -> Branch | None:
         """The packed factors, or `None` with no LoRA. It is the same object at each call: only its scales change."""
@@ -212,7 +212,7 @@ def _balanced(down: Tensor, ups: list[Tensor]) -> tuple[Tensor, list[Tensor], Te
 
 
 def add_branch(y: Tensor, x: Tensor, branch: Branch | None) -> Tensor:
-    """Adds the branch of `x` to `y` in plain torch, for a leaf whose matmul the host ran.
+    """Adds the branch of `x` to `y` in plain torch, for a leaf whose matmul ComfyUI ran.
 
     The up product accumulates in `y`, so nothing else of that size is written.
     """

@@ -1,4 +1,4 @@
-"""Time as a device sees it. A GPU runs behind the host, so its moments are events in its stream."""
+"""Time as a device sees it. A GPU runs behind the CPU, so its moments are events in its stream."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ class Moment:
     """The moment at which a device finishes the work that it has been given so far. Making one waits for nothing."""
 
     def __init__(self, device: torch.device) -> None:
-        self._host = time.perf_counter()
+        self._cpu = time.perf_counter()
         self._event: Any = None
         if device.type == "cuda":
             self._event = torch.cuda.Event(enable_timing=True)
@@ -21,6 +21,6 @@ class Moment:
     def since(self, earlier: Moment) -> float:
         """In seconds. This waits for the device to get here."""
         if self._event is None:
-            return self._host - earlier._host
+            return self._cpu - earlier._cpu
         self._event.synchronize()
         return float(earlier._event.elapsed_time(self._event)) / 1e3

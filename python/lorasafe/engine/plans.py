@@ -62,7 +62,7 @@ class Stage(NamedTuple):
     """The memory of one step of a program. Sizes count values, for one entry of the batch."""
 
     function: str | None
-    """The host function that runs, such as attention, if one does."""
+    """ComfyUI function that runs, such as attention, if one does."""
     held: int
     """In all buffers, the call's own inputs aside."""
     rows: int

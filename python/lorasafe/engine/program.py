@@ -52,8 +52,8 @@ class Attend(NamedTuple):
 class Program:
     """Each method adds an operation and returns its result. A `path` names a submodule of the block."""
 
-    def __init__(self, host_module: str, chunked: bool = False, eps_of: Callable[[str], float] | None = None) -> None:
-        """`host_module` defines the block's class. `eps_of` reads a norm's epsilon from the live block."""
+    def __init__(self, comfy_module: str, chunked: bool = False, eps_of: Callable[[str], float] | None = None) -> None:
+        """`comfy_module` defines the block's class. `eps_of` reads a norm's epsilon from the live block."""
         self.chunked = chunked
         """Whether it will run a chunk of tokens at a time, so that whatever attention does not need should wait."""
         self.streams: list[str] = []
@@ -65,11 +65,11 @@ class Program:
         self.replaced: dict[str, str] = {}
         """The submodules whose work the program does instead, each with the kind that it must be."""
         self.skipped: list[str] = []
-        """The submodules that the host's block would not use either, whatever they are."""
+        """The submodules that ComfyUI's block would not use either, whatever they are."""
         self.head_leaves: set[str] = set()
         """The leaves whose first outputs are normalised head by head."""
         self.attentions: dict[str, Attend] = {}
-        self._host_module, self._eps_of = host_module, eps_of or (lambda _: 1e-6)
+        self._comfy_module, self._eps_of = comfy_module, eps_of or (lambda _: 1e-6)
         self._parts: list[list[int]] = []
         self._operations: list[dict[str, Any]] = []
         self._results: list[int] = []
@@ -89,7 +89,7 @@ class Program:
     def tokens(self, name: str, width: int, *, updated: bool = False, beside: Value | None = None) -> Value:
         """The input `name`, `[batch, tokens, width]`, on a new stream of that name, or on that of `beside`.
 
-        Say `updated` only if the host's block overwrites it too. Otherwise it is left as it was.
+        Say `updated` only if ComfyUI's block overwrites it too. Otherwise it is left as it was.
         """
         self.activations[name] = updated
         return self._input(name, "tokens", beside.stream if beside else self.stream(name), width, updated)
@@ -107,7 +107,7 @@ class Program:
         Unlike an input, they are freed after their last use.
         """
         return self._add(
-            "host", stream, width, {"name": name, "arguments": [], "stream": stream.number, "width": width}
+            "callback", stream, width, {"name": name, "arguments": [], "stream": stream.number, "width": width}
         )
 
     def table(self, name: str, stream: Stream, width: int) -> Value:
@@ -122,12 +122,12 @@ class Program:
 
         A kind is a class of the block's own module (`QKNorm`), a class of torch (`nn.SiLU`), any class's full
         name, or one of the lower-case names that `fused/inspection.py` gives. They are of the kind `formerly` on a
-        host whose module has no such class yet.
+        ComfyUI whose module has no such class yet.
         """
-        if formerly and not hasattr(sys.modules.get(self._host_module), kind):
+        if formerly and not hasattr(sys.modules.get(self._comfy_module), kind):
             kind = formerly
         is_bare_class = kind[0].isupper() and "." not in kind
-        self.replaced |= dict.fromkeys(paths, f"{self._host_module}.{kind}" if is_bare_class else kind)
+        self.replaced |= dict.fromkeys(paths, f"{self._comfy_module}.{kind}" if is_bare_class else kind)
 
     def leaves_alone(self, *paths: str) -> None:
         """States that in this variant, nothing that these submodules compute reaches a result."""
@@ -260,11 +260,11 @@ class Program:
         form = {"name": name, "heads": heads, "key_heads": key_heads, "masked": mask is not None, "kind": kind}
         return self._add("attend", q.stream, q.width, {"q": q.number, "k": k.number, "v": v.number, "attention": form})
 
-    def host(self, name: str, *arguments: Value) -> Value:
+    def callback(self, name: str, *arguments: Value) -> Value:
         """What the family's function `name` makes of whole sequences. It has the shape of the first argument."""
         _, stream, width = arguments[0]
         fields = {"name": name, "arguments": [value.number for value in arguments]}
-        return self._add("host", stream, width, fields | {"stream": stream.number, "width": width})
+        return self._add("callback", stream, width, fields | {"stream": stream.number, "width": width})
 
     def _vector(self, path: str, parameter: str, x: Value, width: int) -> Value:
         self.vectors[f"{path}.{parameter}"] = path, parameter

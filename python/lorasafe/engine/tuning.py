@@ -13,14 +13,14 @@ if TYPE_CHECKING:
 
 PINNED = "LORASAFE_TUNE is 0"
 
-FUSED, UNGRAPHED, HOST_LEAVES, HOST_BLOCK = "fused", "ungraphed", "host_leaves", "host_block"
+FUSED, UNGRAPHED, COMFY_LEAVES, COMFY_BLOCK = "fused", "ungraphed", "comfy_leaves", "comfy_block"
 """The candidates for a block, as `rust/core/src/tune/blocks.rs` names them."""
 WITHOUT_LORAS = "without_loras"
 CANDIDATE_NAMES = {
     FUSED: "the fused block",
     UNGRAPHED: "the fused block without CUDA graphs",
-    HOST_LEAVES: "the fused block with ComfyUI's matmuls",
-    HOST_BLOCK: "ComfyUI's block",
+    COMFY_LEAVES: "the fused block with ComfyUI's matmuls",
+    COMFY_BLOCK: "ComfyUI's block",
     WITHOUT_LORAS: "ComfyUI's block without LoRAs",
 }
 

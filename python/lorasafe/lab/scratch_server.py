@@ -18,7 +18,7 @@ from typing import Any
 import aiohttp
 
 from lorasafe import entry_folder
-from lorasafe.comfyui.host import editor
+from lorasafe.comfyui.internals import editor
 from lorasafe.lab.comfyui import boot
 
 Graph = dict[str, Any]
@@ -139,7 +139,7 @@ def serving(root: Path, base: Path, gpu: bool = False, front_end: Path | None = 
         probe.bind(("127.0.0.1", 0))
         server = Server(base, probe.getsockname()[1])
     command = [sys.executable, "-X", "utf8", "-c", LAUNCHER, str(Path(__file__).parents[2]), str(root)]
-    command += [*boot.host_flags(base, gpu), "--disable-api-nodes", f"--database-url=sqlite:///{base / 'comfyui.db'}"]
+    command += [*boot.comfy_flags(base, gpu), "--disable-api-nodes", f"--database-url=sqlite:///{base / 'comfyui.db'}"]
     command += ["--listen", "127.0.0.1", "--port", str(server.port)]
     command += ["--front-end-root", str(front_end)] if front_end else []
     with (

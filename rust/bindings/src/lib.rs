@@ -11,7 +11,7 @@ mod plan;
 mod program;
 mod quantise;
 mod region;
-mod torch_host;
+mod torch_caller;
 mod tune;
 mod watch;
 
@@ -30,7 +30,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     placement::register(module)?;
     quantise::register(module)?;
     region::register(module)?;
-    torch_host::register(module)?;
+    torch_caller::register(module)?;
     tune::register(module)?;
     watch::register(module)?;
     Ok(())

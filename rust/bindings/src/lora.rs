@@ -212,9 +212,9 @@ impl LoraPatch {
                 named.push(("values", values));
                 ("set", 1.0)
             }
-            Change::Host { tensors, .. } => {
+            Change::Comfy { tensors, .. } => {
                 named.extend(tensors.iter().map(|(suffix, tensor)| (*suffix, tensor)));
-                (if self.0.change.kind() == "OFT" { "oft" } else { "host" }, 1.0)
+                (if self.0.change.kind() == "OFT" { "oft" } else { "comfy" }, 1.0)
             }
         };
         let arrays = named.into_iter().map(|(name, tensor)| Ok((name, array(py, tensor)?)));

@@ -1,4 +1,4 @@
-//! Runs a block's schedule on torch's tensors. Rust drives, and asks Python for memory, weights and host calls.
+//! Runs a block's schedule on torch's tensors. Rust drives, and asks Python for memory, weights and callbacks.
 
 use lorasafe_core::program::{self, Runner, Span};
 use pyo3::exceptions::PyException;
@@ -10,7 +10,7 @@ use crate::error::{guarded, unwinding};
 use crate::parts::Object;
 use crate::plan::through_json;
 use crate::region::viewed;
-use crate::torch_host::{Failure, RawLaunch, Torch, sliced};
+use crate::torch_caller::{Failure, RawLaunch, Torch, sliced};
 
 create_exception!(lorasafe._native, UnboundError, PyException, "A call does not fit a program. Nothing was run.");
 
@@ -55,7 +55,7 @@ impl Schedule {
     }
 
     /// `lorasafe.engine.executor.Executor.run_block` documents the arguments.
-    #[expect(clippy::too_many_arguments, reason = "an object for each call would cost host time")]
+    #[expect(clippy::too_many_arguments, reason = "an object for each call would cost CPU time")]
     fn run<'py>(
         &self,
         executor: Object<'py>,
@@ -81,8 +81,8 @@ impl Schedule {
         };
         unwinding(|| {
             let bound = self.schedule.bind(tensors, spans).map_err(UnboundError::new_err)?;
-            let mut host = Torch::new(executor, like, sites, call, launch)?;
-            let results = self.schedule.run(&mut host, bound, chunk).map_err(|Failure(error)| error)?;
+            let mut caller = Torch::new(executor, like, sites, call, launch)?;
+            let results = self.schedule.run(&mut caller, bound, chunk).map_err(|Failure(error)| error)?;
             results.into_iter().map(sliced).collect()
         })?
     }

@@ -12,7 +12,7 @@ pub enum Error {
     /// A file that cannot be used.
     #[error("{path}: {problem}")]
     File { path: String, problem: String },
-    /// A driver or library is missing or mismatched. The host's own path still works.
+    /// A driver or library is missing or mismatched. ComfyUI's own path still works.
     #[error("{0}")]
     Unavailable(String),
     /// The device ran out of memory.

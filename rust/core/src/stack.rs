@@ -2,12 +2,12 @@
 //!
 //! A parameter's value is built in three stages, and each patch goes to the latest that keeps its meaning:
 //!
-//! 1. The host merges it into the stored weight. That rounds it, and any change reloads the model.
+//! 1. ComfyUI merges it into the stored weight. That rounds it, and any change reloads the model.
 //! 2. We fold it into a wide copy of the weight, at each use.
 //! 3. We add it to the layer's output, as part of one low-rank branch.
 //!
 //! In our two stages a strength is a run-time number. So they also take the patches that act in only a part of
-//! sampling, and those of hooks, which the host would merge anew at every change.
+//! sampling, and those of hooks, which ComfyUI would merge anew at every change.
 
 use serde::{Deserialize, Serialize};
 
@@ -72,7 +72,7 @@ impl Gpu {
     }
 }
 
-/// The patches of one parameter, in the order in which the host would apply them.
+/// The patches of one parameter, in the order in which ComfyUI would apply them.
 #[derive(Debug, Clone, Deserialize)]
 pub struct Stack {
     pub run: Run,
@@ -133,14 +133,14 @@ pub struct Patch {
 /// Indices into [`Stack::patches`] followed by [`Stack::later`]. A patch of strength zero may be in no list.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 pub struct Outcome {
-    pub host: Vec<usize>,
-    /// Why the host has any.
+    pub merged: Vec<usize>,
+    /// Why ComfyUI has any.
     pub reason: Option<String>,
-    /// Whether the host's are to be summed in f32 before it rounds them.
+    /// Whether ComfyUI's are to be summed in f32 before it rounds them.
     pub as_one: bool,
-    /// Why the host keeps the hooks' patches.
+    /// Why ComfyUI keeps the hooks' patches.
     pub hooks_reason: Option<String>,
-    /// LoRAs whose factors cannot make this weight. The host would skip them.
+    /// LoRAs whose factors cannot make this weight. ComfyUI would skip them.
     pub misfits: Vec<usize>,
     pub fold: Vec<usize>,
     /// How many inputs the layer has after the fold, if that pads it.
@@ -178,7 +178,7 @@ impl Patch {
         whole && (rank != down_rank || rows.saturating_mul(columns) != outputs * inputs)
     }
 
-    /// Why only the host can apply it, and so everything before it too.
+    /// Why only ComfyUI can apply it, and so everything before it too.
     fn obstacle(&self, outputs: usize, inputs: usize, may_fold: bool) -> Option<String> {
         match self.effect {
             _ if self.strength_model != 1.0 => Some("a patch that scales the weight".into()),
@@ -200,14 +200,14 @@ impl Stack {
         self.run.mode == Mode::Branch || switched || self.run.storages.iter().any(WeightFormat::is_narrow)
     }
 
-    fn all_to_host(&self, reason: impl Into<String>) -> Outcome {
-        self.with_host((0..self.patches.len()).collect(), Some(reason.into()), Outcome::default())
+    fn all_merged(&self, reason: impl Into<String>) -> Outcome {
+        self.with_merged((0..self.patches.len()).collect(), Some(reason.into()), Outcome::default())
     }
 
-    fn with_host(&self, host: Vec<usize>, reason: Option<String>, ours: Outcome) -> Outcome {
+    fn with_merged(&self, merged: Vec<usize>, reason: Option<String>, ours: Outcome) -> Outcome {
         let ordinary = |patch: &Patch| patch.effect != Effect::Unknown && patch.resize.is_none();
-        let as_one = host.len() > 1 && host.iter().all(|index| ordinary(&self.patches[*index]));
-        Outcome { reason: reason.filter(|_| !host.is_empty()), host, as_one, ..ours }
+        let as_one = merged.len() > 1 && merged.iter().all(|index| ordinary(&self.patches[*index]));
+        Outcome { reason: reason.filter(|_| !merged.is_empty()), merged, as_one, ..ours }
     }
 
     /// Layers outside the numbered blocks are too small to matter, and modulation layers see few tokens.
@@ -234,7 +234,7 @@ pub fn combine(stack: &Stack) -> Outcome {
     let reason = if stack.hooks == 1 || stack.later.iter().all(Patch::commutes) {
         let patches = stack.patches.iter().chain(&stack.later).cloned().collect();
         let all = assign(&Stack { patches, later: vec![], ..stack.clone() });
-        if all.host.iter().all(|index| *index < stack.patches.len()) {
+        if all.merged.iter().all(|index| *index < stack.patches.len()) {
             return all;
         }
         all.reason
@@ -246,15 +246,15 @@ pub fn combine(stack: &Stack) -> Outcome {
 
 fn assign(stack: &Stack) -> Outcome {
     if stack.run.mode == Mode::Merge {
-        return stack.all_to_host("lora_mode is merge");
+        return stack.all_merged("lora_mode is merge");
     }
     if stack.run.traced && !stack.is_protected() {
-        return stack.all_to_host("faster under torch.compile");
+        return stack.all_merged("faster under torch.compile");
     }
     let has_range = stack.patches.iter().any(|patch| patch.switch == Switch::Range);
     match stack.inputs {
         Some(inputs) => matrix(stack, inputs),
-        None if stack.outputs > SMALL_PARAMETER && !has_range => stack.all_to_host("not a linear layer's weight"),
+        None if stack.outputs > SMALL_PARAMETER && !has_range => stack.all_merged("not a linear layer's weight"),
         None => small_parameter(stack),
     }
 }
@@ -267,8 +267,8 @@ fn small_parameter(stack: &Stack) -> Outcome {
         _ => (patch.strength_model != 1.0).then(|| "a patch that scales the weight".into()),
     };
     match stack.patches.iter().find_map(obstacle) {
-        _ if !stack.later.is_empty() => stack.all_to_host("a hook patches it too"),
-        Some(reason) => stack.all_to_host(reason),
+        _ if !stack.later.is_empty() => stack.all_merged("a hook patches it too"),
+        Some(reason) => stack.all_merged(reason),
         None => Outcome { fold: (0..stack.patches.len()).collect(), ..Outcome::default() },
     }
 }
@@ -285,9 +285,9 @@ fn widened_inputs(stack: &Stack, inputs: usize) -> Option<usize> {
 
 fn matrix(stack: &Stack, inputs: usize) -> Outcome {
     let Stack { patches, outputs, .. } = stack;
-    // The host applies hooks to the stored weight, which is before our stages and not after them.
+    // ComfyUI applies hooks to the stored weight, which is before our stages and not after them.
     if let Some(patch) = stack.later.iter().find(|patch| !patch.commutes()) {
-        return stack.all_to_host(format!("{} in a hook", patch.kind));
+        return stack.all_merged(format!("{} in a hook", patch.kind));
     }
     let may_fold = stack.is_protected();
     if let Some(widened) = widened_inputs(stack, inputs) {
@@ -295,7 +295,7 @@ fn matrix(stack: &Stack, inputs: usize) -> Outcome {
     }
     // A branch has the size of the layer as it was built.
     if patches.iter().any(|patch| patch.resize.is_some()) {
-        return stack.all_to_host("a patch that resizes its layer");
+        return stack.all_merged("a patch that resizes its layer");
     }
     let keeps_shape = patches.iter().all(|patch| patch.effect != Effect::Unknown);
     let is_misfit = |index: &usize| keeps_shape && patches[*index].is_misfit(*outputs, inputs);
@@ -306,7 +306,7 @@ fn matrix(stack: &Stack, inputs: usize) -> Outcome {
     let (start, mut reason) = fitting().rev().find_map(obstacle).unwrap_or((0, None));
 
     let mut ours = Outcome { misfits: (0..patches.len()).filter(is_misfit).collect(), ..Outcome::default() };
-    let mut host: Vec<usize> = (0..start).filter(|index| !is_misfit(index)).collect();
+    let mut merged: Vec<usize> = (0..start).filter(|index| !is_misfit(index)).collect();
     let live = || fitting().filter(|(index, patch)| *index >= start && patch.strength != 0.0);
     let last_reader = live().filter(|(_, patch)| patch.effect == Effect::Reads).map(|(index, _)| index).max();
     for (index, patch) in live() {
@@ -316,15 +316,15 @@ fn matrix(stack: &Stack, inputs: usize) -> Outcome {
             Some(rows) => add_term(&mut ours.branch, rows, index, patch),
             None if may_fold => ours.fold.push(index),
             None => {
-                host.push(index);
+                merged.push(index);
                 reason.get_or_insert_with(|| patch.kind.clone());
             }
         }
     }
     if !stack.is_protected() && stack.merge_is_faster(&ours.branch, inputs) {
-        return stack.all_to_host("faster at this rank");
+        return stack.all_merged("faster at this rank");
     }
-    stack.with_host(host, reason, ours)
+    stack.with_merged(merged, reason, ours)
 }
 
 fn add_term(groups: &mut Vec<Group>, (first_output, outputs): (usize, usize), index: usize, patch: &Patch) {
@@ -374,12 +374,12 @@ mod tests {
         Stack { run, path, outputs: WIDTH, inputs: Some(WIDTH), patches, later: vec![], hooks: 0 }
     }
 
-    /// Each patch's stage: host, fold or branch.
+    /// Each patch's stage: merge, fold or branch.
     fn stages(stack: &Stack) -> String {
         let outcome = combine(stack);
         let mut stages = vec!['-'; stack.patches.len() + stack.later.len()];
         let terms = outcome.branch.iter().flat_map(|group| &group.terms).map(|term| term.0).collect();
-        for (indices, stage) in [(outcome.host, 'h'), (outcome.fold, 'f'), (terms, 'b')] {
+        for (indices, stage) in [(outcome.merged, 'm'), (outcome.fold, 'f'), (terms, 'b')] {
             indices.into_iter().for_each(|index| stages[index] = stage);
         }
         stages.into_iter().collect()
@@ -390,12 +390,12 @@ mod tests {
         use Effect::{Adds, LowRank, Reads, Unknown};
         let effects = [LowRank, Unknown, LowRank, Reads, LowRank, Adds, LowRank];
         for (mode, storage, expected) in [
-            (Mode::Auto, "float8_e4m3fn", "hhffbfb"),
-            (Mode::Auto, "Q4_K", "hhffbfb"),
-            (Mode::Auto, "TensorCoreNVFP4Layout", "hhffbfb"),
-            (Mode::Auto, "bfloat16", "hhhhbhb"),
-            (Mode::Branch, "bfloat16", "hhffbfb"),
-            (Mode::Merge, "float8_e4m3fn", "hhhhhhh"),
+            (Mode::Auto, "float8_e4m3fn", "mmffbfb"),
+            (Mode::Auto, "Q4_K", "mmffbfb"),
+            (Mode::Auto, "TensorCoreNVFP4Layout", "mmffbfb"),
+            (Mode::Auto, "bfloat16", "mmmmbmb"),
+            (Mode::Branch, "bfloat16", "mmffbfb"),
+            (Mode::Merge, "float8_e4m3fn", "mmmmmmm"),
         ] {
             assert_eq!(stages(&stack(mode, storage, effects.map(|effect| patch(effect, 4)).into())), expected);
         }
@@ -404,7 +404,7 @@ mod tests {
     #[test]
     fn auto_merges_only_high_ranks_on_many_tokens_into_wide_weights() {
         let big = stack(Mode::Auto, "bfloat16", vec![patch(Effect::LowRank, 128); 2]);
-        assert_eq!(stages(&big), "hh");
+        assert_eq!(stages(&big), "mm");
         assert!(combine(&big).as_one);
         for other in [
             Stack { patches: vec![patch(Effect::LowRank, 64); 2], ..big.clone() },
@@ -423,9 +423,9 @@ mod tests {
     fn on_a_gpu_the_bytes_that_a_branch_moves_count_too() {
         for (arch, storage, rank, expected) in [
             (89, "bfloat16", 64, "b"),
-            (89, "bfloat16", 128, "h"),
-            (90, "bfloat16", 4, "h"),
-            (75, "float16", 4, "h"),
+            (89, "bfloat16", 128, "m"),
+            (90, "bfloat16", 4, "m"),
+            (75, "float16", 4, "m"),
             (90, "float8_e4m3fn", 128, "b"),
         ] {
             let mut layer = stack(Mode::Auto, storage, vec![patch(Effect::LowRank, rank)]);
@@ -436,15 +436,15 @@ mod tests {
     }
 
     #[test]
-    fn hooks_are_ours_unless_their_order_is_unknown_or_only_the_host_can_apply_one() {
+    fn hooks_are_ours_unless_their_order_is_unknown_or_only_comfyui_can_apply_one() {
         use Effect::{LowRank, Reads, Unknown};
         for (own, later, expected) in [
             (LowRank, vec![LowRank, LowRank], "bbb"),
             (LowRank, vec![Reads], "ff"),
             (Reads, vec![LowRank], "fb"),
-            (Unknown, vec![LowRank], "hb"),
-            (LowRank, vec![LowRank, Reads], "h--"),
-            (LowRank, vec![Unknown], "h-"),
+            (Unknown, vec![LowRank], "mb"),
+            (LowRank, vec![LowRank, Reads], "m--"),
+            (LowRank, vec![Unknown], "m-"),
         ] {
             let (hooks, later) = (later.len(), later.into_iter().map(|effect| switched(effect, 4)).collect());
             let hooked = Stack { later, hooks, ..stack(Mode::Auto, "bfloat16", vec![patch(own, 4)]) };
@@ -465,7 +465,7 @@ mod tests {
         let small = Stack { inputs: None, ..stack(Mode::Auto, "bfloat16", vec![patch(Effect::Adds, 4)]) };
         let large = Stack { outputs: SMALL_PARAMETER + 1, ..small.clone() };
         let merging = Stack { run: Run { mode: Mode::Merge, ..small.run.clone() }, ..small.clone() };
-        assert_eq!([&small, &large, &merging].map(stages), ["f", "h", "h"]);
+        assert_eq!([&small, &large, &merging].map(stages), ["f", "m", "m"]);
         assert_eq!(stages(&Stack { patches: vec![switched(Effect::Adds, 4)], ..large }), "f");
     }
 }

@@ -24,7 +24,7 @@ api! {
 }
 
 impl Api {
-    /// Any failure leaves the host's own path open, so all of them count as "unavailable".
+    /// Any failure leaves ComfyUI's own path open, so all of them count as "unavailable".
     fn check(&self, function: &str, status: c_int) -> Result<()> {
         if status == 0 {
             return Ok(());

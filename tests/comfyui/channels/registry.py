@@ -43,7 +43,7 @@ class Channel:
     exact_report: bool = True
     """Whether the next three are all that the compile node reports, on a model that lives on."""
     leaves: dict = dataclasses.field(default_factory=dict)
-    """The leaves that it sends to the host, by reason."""
+    """The leaves that it sends to ComfyUI, by reason."""
     blocks: dict = dataclasses.field(default_factory=dict)
     merged: dict = dataclasses.field(default_factory=dict)
     """The layers on which it keeps LoRAs from being a branch, by reason."""

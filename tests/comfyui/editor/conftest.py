@@ -8,7 +8,7 @@ oldest too. A test with several cases deals them out among its versions. `--whol
 import zlib
 
 import pytest
-from lorasafe import hosts
+from lorasafe import installs
 from tools import require, require_module
 
 from . import front_ends
@@ -57,12 +57,12 @@ def _dealt_to_other_versions(items):
 
 
 @pytest.fixture(scope="package")
-def front_end(request, host):
+def front_end(request, comfyui):
     require_module("playwright")
     from . import browser
 
     require(browser.chromium(), "chromium is not on the PATH")
-    if hosts.installed() not in (None, host):
+    if installs.installed() not in (None, comfyui):
         pytest.skip("the editor's tests run on the installed ComfyUI, which serves every front end")
     return request.param
 

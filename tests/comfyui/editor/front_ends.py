@@ -7,7 +7,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from lorasafe import hosts
+from lorasafe import installs
 
 PACKAGE = "comfyui-frontend-package"
 STATIC = "comfyui_frontend_package/static/"
@@ -21,7 +21,7 @@ def root(version):
     """The folder for ComfyUI's `--front-end-root`, or None for the installed version, which it serves anyway."""
     if version == importlib.metadata.version(PACKAGE):
         return None
-    cache = hosts.cache_folder() / "front-ends"
+    cache = installs.cache_folder() / "front-ends"
     if (cache / version).is_dir():
         return cache / version
     cache.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import servers
-from lorasafe import entry_folder, hosts
+from lorasafe import entry_folder, installs
 from lorasafe.lab import scratch_server
 
 from .browser import COMPILE, STACK, editing
@@ -228,5 +228,5 @@ def write_all(editor):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         servers.prepare(Path(scratch))
-        with scratch_server.serving(hosts.find("current"), Path(scratch)) as server, editing(server.url) as opened:
+        with scratch_server.serving(installs.find("current"), Path(scratch)) as server, editing(server.url) as opened:
             write_all(opened)

@@ -42,7 +42,7 @@ def opened(editor, name):
         pytest.skip("this ComfyUI lacks the family's nodes")
     template = saved(name)
     for node in template["nodes"]:
-        node["properties"].pop("models", None)  # The editor would ask their host for the size of a missing file.
+        node["properties"].pop("models", None)  # The editor would ask their ComfyUI for the size of a missing file.
     editor.open(template)
     editor.js(f"Object.assign(app.canvas.ds, {{ scale: {SCALE}, offset: [200, 270] }})")
 

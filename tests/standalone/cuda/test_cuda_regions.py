@@ -32,7 +32,7 @@ each_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=name)
 
 @odd_or_not
 @each_dtype
-def test_the_halves_around_a_host_leaf(gpu, dtype, odd):
+def test_the_halves_around_a_comfyui_leaf(gpu, dtype, odd):
     draw = Draw(dtype, odd=odd)
     for width in (384 + 5 * odd, 4224 + 5 * odd):  # One warp, and then several warps and several tiles.
         for kind in BEFORES:

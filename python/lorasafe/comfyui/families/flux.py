@@ -1,4 +1,4 @@
-"""Flux: FLUX.1, FLUX.2, klein and Chroma. Like the host's blocks, these update their streams in place."""
+"""Flux: FLUX.1, FLUX.2, klein and Chroma. Like ComfyUI's blocks, these update their streams in place."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Sizes(NamedTuple):
 
 class Variant(NamedTuple):
     rope: bool = True
-    """Whether the program rotates q and k. Otherwise the host's attention does."""
+    """Whether the program rotates q and k. Otherwise ComfyUI's attention does."""
     attn1_patch: bool = False
     attn1_output_patch: bool = False
     mask: bool = False
@@ -83,9 +83,7 @@ class _Block(BlockType):
 
     def _variant(self, call: BlockCall, x: Tensor, tokens: int, dims: Any) -> Variant:
         before, after = bool(call.patches("attn1_patch")), bool(call.patches("attn1_output_patch"))
-        rope = (
-            call.rope_is_the_hosts and not before and call.is_table(call.given["pe"], x, (1, tokens, HEAD // 2, 2, 2))
-        )
+        rope = call.rope_is_comfys and not before and call.is_table(call.given["pe"], x, (1, tokens, HEAD // 2, 2, 2))
         return Variant(rope, before, after, call.given["attn_mask"] is not None, dims is not None)
 
     def _table(self, call: BlockCall) -> dict[str, Tensor]:
@@ -93,7 +91,7 @@ class _Block(BlockType):
         return {"pe": pe.reshape(len(pe), -1, 2 * HEAD)} if call.variant.rope else {}
 
     def build(self, draw: Draw, sizes: Sizes) -> Any:
-        cls = getattr(draw.host, self.host_class.rpartition(".")[2])
+        cls = getattr(draw.comfyui, self.comfy_class.rpartition(".")[2])
         form = {"mlp_ratio": sizes.mlp / sizes.hidden, "modulation": sizes.modulated, "mlp_silu_act": sizes.swiglu}
         return cls(sizes.hidden, sizes.hidden // HEAD, **form, **draw.building)
 
@@ -109,11 +107,11 @@ class _Block(BlockType):
                 attn1_output_patch=draw.attn1_output_patch if variant.attn1_output_patch else None,
             ),
         }
-        return arguments, lambda: draw.host.ModulationOut(*draw(3, batch, rows, sizes.hidden, scale=0.5))
+        return arguments, lambda: draw.comfyui.ModulationOut(*draw(3, batch, rows, sizes.hidden, scale=0.5))
 
 
 class DoubleBlock(_Block):
-    host_class = "comfy.ldm.flux.layers.DoubleStreamBlock"
+    comfy_class = "comfy.ldm.flux.layers.DoubleStreamBlock"
     arguments = (
         "img",
         "txt",
@@ -187,7 +185,7 @@ class DoubleBlock(_Block):
 
 
 class SingleBlock(_Block):
-    host_class = "comfy.ldm.flux.layers.SingleStreamBlock"
+    comfy_class = "comfy.ldm.flux.layers.SingleStreamBlock"
     arguments = ("x", "vec", "pe", "attn_mask", "modulation_dims", "transformer_options")
     called = ("modulation",)
 
@@ -214,10 +212,10 @@ class SingleBlock(_Block):
     def read(self, call: BlockCall) -> tuple[Tensor, Variant]:
         x, dims = call.given["x"], call.given["modulation_dims"]
         variant = self._variant(call, x, call.tokens_in(x), dims)
-        # On newer hosts this attention makes q, k and v for itself, but only of a sequence that the host chunks.
-        offered = call.options.get("chunked_attention_override") and hasattr(call.host, "chunk_tokens")
+        # After ComfyUI 0.33 this attention makes q, k and v for itself, but only of a sequence that ComfyUI chunks.
+        offered = call.options.get("chunked_attention_override") and hasattr(call.comfyui, "chunk_tokens")
         plain = len(x) == 1 and not (variant.mask or variant.attn1_patch)
-        if offered and plain and call.host.chunk_tokens(x, call.options, dims):
+        if offered and plain and call.comfyui.chunk_tokens(x, call.options, dims):
             raise UnknownError("chunked_attention_override makes its own q, k and v", Reason.STATED)
         return x, variant
 
@@ -236,7 +234,7 @@ class SingleBlock(_Block):
 
 
 def _spans(dims: Any, x: Tensor) -> list[tuple[int, int, int]] | None:
-    """The host slices with `modulation_dims`, so an end may be `None` or negative."""
+    """ComfyUI slices with `modulation_dims`, so an end may be `None` or negative."""
     return (
         None
         if dims is None
@@ -285,7 +283,7 @@ _ANY_SIZES = Sizes(HEAD, HEAD, swiglu=False, modulated=False)
 
 FAMILY = Family(
     name="Flux",
-    host_classes=("comfy.ldm.flux.model.Flux", "comfy.ldm.chroma.model.Chroma"),
+    comfy_classes=("comfy.ldm.flux.model.Flux", "comfy.ldm.chroma.model.Chroma"),
     block_lists=("double_blocks", "single_blocks"),
     block_types=(DOUBLE, SINGLE),
     sizes_from_shapes=_sizes_from_shapes,

@@ -33,7 +33,7 @@ class Sizes(NamedTuple):
 
 class Variant(NamedTuple):
     rope: bool
-    """Whether the program rotates q and k. Otherwise the host does, if there is a rotation."""
+    """Whether the program rotates q and k. Otherwise ComfyUI does, if there is a rotation."""
     attn1_patch: bool = False
     attn1_output_patch: bool = False
     mask: bool = False
@@ -94,8 +94,8 @@ class _Block(BlockType):
         return Sizes(4 * HEAD, 2 * HEAD, 3 * HEAD) if sizes.keys < sizes.hidden else Sizes(2 * HEAD, 2 * HEAD, 2 * HEAD)
 
     def build(self, draw: Draw, sizes: Sizes) -> Any:
-        cls = getattr(draw.host, self.host_class.rpartition(".")[2])
-        multiplier = sizes.mlp // (2 * sizes.hidden // 3)  # The host rounds the product up to a multiple of 128.
+        cls = getattr(draw.comfyui, self.comfy_class.rpartition(".")[2])
+        multiplier = sizes.mlp // (2 * sizes.hidden // 3)  # ComfyUI rounds the product up to a multiple of 128.
         return cls(sizes.hidden, sizes.hidden // HEAD, multiplier, kvheads=sizes.keys // HEAD, **draw.building)
 
     def example(self, draw: Draw, sizes: Sizes, variant: Variant) -> Example:
@@ -117,7 +117,7 @@ class _Block(BlockType):
 
 
 class MainBlock(_Block):
-    host_class = "comfy.ldm.krea2.model.SingleStreamBlock"
+    comfy_class = "comfy.ldm.krea2.model.SingleStreamBlock"
     arguments = ("x", "vec", "freqs", "mask", "timestep_zero_index", "transformer_options")
     called = ("mod",)
     modulated = True
@@ -138,7 +138,7 @@ class MainBlock(_Block):
 
 
 class TextBlock(_Block):
-    host_class = "comfy.ldm.krea2.model.TextFusionBlock"
+    comfy_class = "comfy.ldm.krea2.model.TextFusionBlock"
     arguments = ("x", "mask", "transformer_options")
     modulated = False
     plain_variant = Variant(rope=False)
@@ -166,7 +166,7 @@ def _sizes_from_shapes(shapes: Mapping[str, Sequence[int]]) -> Blocks:
 
 FAMILY = Family(
     name="Krea 2",
-    host_classes=("comfy.ldm.krea2.model.SingleStreamDiT",),
+    comfy_classes=("comfy.ldm.krea2.model.SingleStreamDiT",),
     block_lists=tuple(LISTS),
     block_types=(MAIN, TEXT),
     sizes_from_shapes=_sizes_from_shapes,

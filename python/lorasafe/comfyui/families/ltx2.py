@@ -1,6 +1,6 @@
 """LTX-2: a video and an audio stream, which attend to themselves, to their prompts and to each other.
 
-Like the host's block, this updates both streams in place.
+Like ComfyUI's block, this updates both streams in place.
 """
 
 from __future__ import annotations
@@ -126,7 +126,7 @@ def _needs(runs: tuple[str, ...], modulated_text: bool) -> tuple[list[str], dict
 
 
 class Block(BlockType):
-    host_class = "comfy.ldm.lightricks.av_model.BasicAVTransformerBlock"
+    comfy_class = "comfy.ldm.lightricks.av_model.BasicAVTransformerBlock"
     arguments = (
         *("x", "v_context", "a_context", "v_pe", "a_pe", "v_cross_pe", "a_cross_pe", *MODULATIONS),
         *("attention_mask", "self_attention_mask", "transformer_options"),
@@ -254,7 +254,7 @@ class Block(BlockType):
                 functions.update(zip(names, sums, strict=False))
             else:
                 inputs.update(zip(names, (rows + offsets).unbind(2), strict=False))
-        video, audio, *_ = *call.compute(inputs, **functions), audio
+        video, audio, *_ = *call.compute(inputs, None, **functions), audio
         return video, audio
 
     def narrow(self, sizes: Sizes) -> Sizes:
@@ -264,7 +264,7 @@ class Block(BlockType):
         v, a, form = sizes.v, sizes.a, {"apply_gated_attention": sizes.gated}
         widths = v.hidden, a.hidden, v.hidden // v.head, a.hidden // a.head, v.head, a.head, v.hidden, a.hidden
         form["cross_attention_adaln"] = sizes.modulated_text
-        return draw.host.BasicAVTransformerBlock(*widths, **form, **draw.building)
+        return draw.comfyui.BasicAVTransformerBlock(*widths, **form, **draw.building)
 
     def example(self, draw: Draw, sizes: Sizes, variant: Variant) -> Example:
         streams, rotations, timesteps = _needs(variant.runs, sizes.modulated_text)
@@ -280,7 +280,7 @@ class Block(BlockType):
             columns = min(len(names), 9 if sizes.modulated_text else 6) * sizes.of(name).hidden
             is_framed = stream == "v" and not variant.by_token
             rows = draw(draw.batch, 3 if is_framed else tokens[stream], columns, scale=0.5)
-            arguments[name] = draw.host.CompressedTimestep(rows, frame, per_frame=True) if is_framed else rows
+            arguments[name] = draw.comfyui.CompressedTimestep(rows, frame, per_frame=True) if is_framed else rows
         if variant.text_mask:
             arguments["attention_mask"] = draw(draw.batch, 1, 1, 3)
         if variant.video_mask == "dense":
@@ -295,9 +295,9 @@ class Block(BlockType):
 
 
 def _timestep(call: BlockCall, name: str) -> tuple[Tensor, int]:
-    """Its rows, and how many tokens each serves. The host keeps the video's by frame where it can."""
+    """Its rows, and how many tokens each serves. ComfyUI keeps the video's by frame where it can."""
     given = call.given[name]
-    return (given.data, given.patches_per_frame) if type(given) is call.host.CompressedTimestep else (given, 1)
+    return (given.data, given.patches_per_frame) if type(given) is call.comfyui.CompressedTimestep else (given, 1)
 
 
 BLOCK = Block()
@@ -323,7 +323,7 @@ def _picture_tokens(_: object, width: int, height: int, frames: int) -> int:
 
 FAMILY = Family(
     name="LTX-2",
-    host_classes=("comfy.ldm.lightricks.av_model.LTXAVModel",),
+    comfy_classes=("comfy.ldm.lightricks.av_model.LTXAVModel",),
     block_lists=("transformer_blocks",),
     block_types=(BLOCK,),
     sizes_from_shapes=_sizes_from_shapes,

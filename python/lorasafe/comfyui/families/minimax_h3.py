@@ -1,6 +1,6 @@
 """MiniMax H3. Text, references, sound and video are one sequence with no batch axis, which each block updates in place.
 
-Its prompt refiner runs once, before the first step, and is left to the host.
+Its prompt refiner runs once, before the first step, and is left to ComfyUI.
 """
 
 from __future__ import annotations
@@ -44,11 +44,11 @@ class Sizes(NamedTuple):
 
 class Variant(NamedTuple):
     given_attention: bool = False
-    """Whether the call brings a function that stands for all of `attn`, as newer hosts' sparse attention does."""
+    """Whether the call brings a function that stands for all of `attn`, as newer ComfyUI's sparse attention does."""
 
 
 class Block(BlockType):
-    host_class = "comfy.ldm.minimax.model.DiTBlock"
+    comfy_class = "comfy.ldm.minimax.model.DiTBlock"
     arguments = ("x", "t_emb", "mod_segments", "rope_freqs", "transformer_options", "attention")
     called = ("adaln_proj", "attn.to_gate_compress")  # Only a given attention uses the second.
     attention = AttentionStyle("optimized_attention", ("heads",), ("mask", "skip_reshape"), containers=True)
@@ -62,7 +62,7 @@ class Block(BlockType):
         h = p.modulated(p.rms_norm(x, "norm1"), "attn")
         if variant.given_attention:
             p.leaves_alone("attn")
-            y = p.host("given_attention", h)
+            y = p.callback("given_attention", h)
         else:
             p.replaces("Attention", "attn")
             pe = p.table("pe", x.stream, 2 * ROTATED)
@@ -107,7 +107,7 @@ class Block(BlockType):
 
     def build(self, draw: Draw, sizes: Sizes) -> Any:
         widths = sizes.hidden, sizes.attention // HEAD, HEAD, sizes.mlp, sizes.time
-        return draw.host.DiTBlock(*widths, 1e-5, 1e-5, apply_silu=not sizes.pruned, **draw.building)
+        return draw.comfyui.DiTBlock(*widths, 1e-5, 1e-5, apply_silu=not sizes.pruned, **draw.building)
 
     def example(self, draw: Draw, sizes: Sizes, variant: Variant) -> Example:
         x, time = draw(draw.tokens, sizes.hidden), draw(2, sizes.time)
@@ -124,7 +124,7 @@ class Block(BlockType):
 
 
 def _spans(segments: Any) -> list[tuple[int, int, int]]:
-    """Under a denoise mask, newer hosts give a segment a tensor with a row for each token."""
+    """Under a denoise mask, newer ComfyUI versions give a segment a tensor with a row for each token."""
     spans = []
     for start, end, row in segments:
         if not hasattr(row, "unique_consecutive"):
@@ -169,7 +169,7 @@ def _references(cond: Mapping[str, Any]) -> Iterator[Tensor]:
 
 FAMILY = Family(
     name="MiniMax H3",
-    host_classes=("comfy.ldm.minimax.model.MiniMaxH3Model",),
+    comfy_classes=("comfy.ldm.minimax.model.MiniMaxH3Model",),
     block_lists=("blocks",),
     block_types=(BLOCK,),
     sizes_from_shapes=_sizes_from_shapes,

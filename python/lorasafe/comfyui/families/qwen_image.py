@@ -30,7 +30,7 @@ class Sizes(NamedTuple):
 
 class Variant(NamedTuple):
     rope: bool = True
-    """Whether the program rotates q and k. Otherwise the host's function does."""
+    """Whether the program rotates q and k. Otherwise ComfyUI's function does."""
     attn1_patch: bool = False
     mask: bool = False
     references_at_zero: bool = False
@@ -38,7 +38,7 @@ class Variant(NamedTuple):
 
 
 class Block(BlockType):
-    host_class = "comfy.ldm.qwen_image.model.QwenImageTransformerBlock"
+    comfy_class = "comfy.ldm.qwen_image.model.QwenImageTransformerBlock"
     arguments = (
         "hidden_states",
         "encoder_hidden_states",
@@ -54,7 +54,7 @@ class Block(BlockType):
     attention = AttentionStyle(
         "optimized_attention_masked", ("heads", "mask"), ("skip_reshape",), rope="apply_rope1", prompt_mask=True
     )
-    host_functions = ("apply_rope1",)
+    comfy_functions = ("apply_rope1",)
     rope_functions = ("comfy.ldm.qwen_image.model.apply_rope1",)
     plain_variant = Variant()
     published = Sizes(3072, 12288)
@@ -110,7 +110,7 @@ class Block(BlockType):
         if given["temb"].ndim != 2 or (at_zero and len(given["temb"]) % 2):
             raise UnknownError("modulation of an unknown shape or type")
         fits = call.is_table(given["image_rotary_emb"], img, (1, tokens, HEAD // 2, 2, 2))
-        rope = fits and call.rope_is_the_hosts and not patched
+        rope = fits and call.rope_is_comfys and not patched
         return img, Variant(rope, patched, given["encoder_hidden_states_mask"] is not None, at_zero)
 
     def run(self, call: BlockCall) -> tuple[Tensor, Tensor]:
@@ -133,7 +133,7 @@ class Block(BlockType):
         return Sizes(2 * HEAD, 8 * HEAD)
 
     def build(self, draw: Draw, sizes: Sizes) -> Any:
-        return draw.host.QwenImageTransformerBlock(sizes.hidden, sizes.hidden // HEAD, HEAD, **draw.building)
+        return draw.comfyui.QwenImageTransformerBlock(sizes.hidden, sizes.hidden // HEAD, HEAD, **draw.building)
 
     def example(self, draw: Draw, sizes: Sizes, variant: Variant) -> Example:
         batch, text = draw.batch, draw.tokens // 3
@@ -161,7 +161,7 @@ def _sizes_from_shapes(shapes: Mapping[str, Sequence[int]]) -> Blocks:
 
 FAMILY = Family(
     name="Qwen-Image",
-    host_classes=("comfy.ldm.qwen_image.model.QwenImageTransformer2DModel",),
+    comfy_classes=("comfy.ldm.qwen_image.model.QwenImageTransformer2DModel",),
     block_lists=("transformer_blocks",),
     block_types=(BLOCK,),
     sizes_from_shapes=_sizes_from_shapes,

@@ -65,7 +65,7 @@ def _transformed(p: Program, read: Callable[[], Value], sizes: Sizes, variant: V
     of_image = sizes.image and p.attend(q, *keys_and_values("image", "_img"), HEAD, "cross_attn", exact=True)
     attn = p.attend(q, *keys_and_values("text", ""), HEAD, "cross_attn")
     x = p.add(x, p.linear(p.add(attn, of_image) if of_image else attn, "cross_attn.o", hidden, "strict"))
-    x = p.host("attn2_patches", x) if variant.attn2_patch else x
+    x = p.callback("attn2_patches", x) if variant.attn2_patch else x
 
     p.replaces("WanFeedForward", "ffn", formerly="nn.Sequential")
     p.replaces("gelu_tanh", "ffn.1")
@@ -75,7 +75,7 @@ def _transformed(p: Program, read: Callable[[], Value], sizes: Sizes, variant: V
 
 
 class Block(BlockType):
-    host_class = "comfy.ldm.wan.model.WanAttentionBlock"
+    comfy_class = "comfy.ldm.wan.model.WanAttentionBlock"
     arguments: tuple[str, ...] = ("x", "e", "freqs", "context", "context_img_len", "transformer_options")
     patch_kinds = ("attn1_patch", "attn2_patch", "double_block")
     attention = AttentionStyle("optimized_attention", by_name=("heads",), late_patches=True)
@@ -120,7 +120,7 @@ class Block(BlockType):
         return sizes._replace(hidden=2 * HEAD, mlp=2 * HEAD)
 
     def build(self, draw: Draw, sizes: Sizes, **form: Any) -> Any:
-        cls = getattr(draw.host, self.host_class.rpartition(".")[2])
+        cls = getattr(draw.comfyui, self.comfy_class.rpartition(".")[2])
         widths = sizes.hidden, sizes.mlp, sizes.hidden // HEAD
         form |= {"cross_attn_norm": True, "operation_settings": draw.building}
         return cls("i2v_cross_attn" if sizes.image else "t2v_cross_attn", *widths, **form)
@@ -145,7 +145,7 @@ class Block(BlockType):
 class VaceBlock(Block):
     """It works on the control stream `c`, and also returns what the model adds to the video."""
 
-    host_class = "comfy.ldm.wan.model.VaceWanAttentionBlock"
+    comfy_class = "comfy.ldm.wan.model.VaceWanAttentionBlock"
     arguments = ("c", *Block.arguments)
 
     def program(self, p: Program, sizes: Sizes, variant: Variant) -> None:
@@ -195,7 +195,7 @@ def _references(cond: Mapping[str, Any]) -> list[Tensor]:
 
 FAMILY = Family(
     name="Wan",
-    host_classes=("comfy.ldm.wan.model.WanModel",),
+    comfy_classes=("comfy.ldm.wan.model.WanModel",),
     block_lists=("blocks", "vace_blocks"),
     block_types=(BLOCK, VACE),
     sizes_from_shapes=_sizes_from_shapes,

@@ -1,4 +1,4 @@
-"""Z-Image: base, turbo and their refiners. Like the host's blocks, these leave their input as it was."""
+"""Z-Image: base, turbo and their refiners. Like ComfyUI's blocks, these leave their input as it was."""
 
 from __future__ import annotations
 
@@ -37,12 +37,12 @@ class Variant(NamedTuple):
 
 
 class Block(BlockType):
-    host_class = "comfy.ldm.lumina.model.JointTransformerBlock"
+    comfy_class = "comfy.ldm.lumina.model.JointTransformerBlock"
     arguments = ("x", "x_mask", "freqs_cis", "adaln_input", "timestep_zero_index", "transformer_options")
     patch_kinds = ("noise_refiner", "double_block")  # ControlNets use these, between the blocks.
     called = ("adaLN_modulation",)
     attention = AttentionStyle("optimized_attention_masked", ("heads", "mask"), ("skip_reshape",))
-    host_functions = ("invert_slices",)
+    comfy_functions = ("invert_slices",)
     plain_variant = Variant()
     published = Sizes(3840, 10240, modulated=True)
 
@@ -98,7 +98,7 @@ class Block(BlockType):
             inputs["attention.gate"], inputs["ffn.gate"] = attention_gate.tanh(), ffn_gate.tanh()
         if call.variant.references:
             slices = given["timestep_zero_index"]
-            others = call.host.invert_slices(slices, x.shape[1])
+            others = call.comfyui.invert_slices(slices, x.shape[1])
             spans = [(start, end, row) for row, listed in enumerate((others, slices)) for start, end in listed]
         return call.compute(inputs, {"x": spans})[0]
 
@@ -108,8 +108,8 @@ class Block(BlockType):
     def build(self, draw: Draw, sizes: Sizes) -> Any:
         heads = sizes.hidden // HEAD
         form = {"modulation": sizes.modulated, "z_image_modulation": True, "operation_settings": draw.building}
-        # The host rounds the MLP's width up to a multiple of the fifth argument, from the fraction that follows it.
-        return draw.host.JointTransformerBlock(0, sizes.hidden, heads, heads, sizes.mlp, 0.5, 1e-5, True, **form)
+        # ComfyUI rounds the MLP's width up to a multiple of the fifth argument, from the fraction that follows it.
+        return draw.comfyui.JointTransformerBlock(0, sizes.hidden, heads, heads, sizes.mlp, 0.5, 1e-5, True, **form)
 
     def example(self, draw: Draw, sizes: Sizes, variant: Variant) -> Example:
         batch, tokens = draw.batch, draw.tokens
@@ -142,7 +142,7 @@ def _sizes_from_shapes(shapes: Mapping[str, Sequence[int]]) -> Blocks:
 
 
 def _tokens(model: Any, shape: Sequence[int]) -> int:
-    """The host pads each image, and the prompt that goes with it, to a multiple of 32 tokens."""
+    """ComfyUI pads each image, and the prompt that goes with it, to a multiple of 32 tokens."""
     multiple, patches = model.pad_tokens_multiple or 1, math.prod(-(-side // model.patch_size) for side in shape[-2:])
     return int(-(-patches // multiple) * multiple + multiple)
 
@@ -156,7 +156,7 @@ def _decoder_width(model: Any, _: int) -> int:
 
 FAMILY = Family(
     name="Z-Image",
-    host_classes=("comfy.ldm.lumina.model.NextDiT",),
+    comfy_classes=("comfy.ldm.lumina.model.NextDiT",),
     block_lists=LISTS,
     block_types=(BLOCK,),
     sizes_from_shapes=_sizes_from_shapes,

@@ -72,7 +72,7 @@ class Attention:
     def run(self, call: BlockCall, batch: int, inputs: Mapping[str, Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """q, k and v are the program's. `batch` is that of ComfyUI's block, which a family may have flattened."""
         attend, style, options, shape = self._attend, self._style, call.options, q.shape
-        mask = call.given.get(attend.mask) if attend.mask else None
+        mask: Any = call.given.get(attend.mask) if attend.mask else None
         pe = call.given.get(attend.rope) if attend.rope else None
         for cls in type(mask).__mro__ if self._for_masks else ():
             if other := self._for_masks.get(cls.__name__):
@@ -91,16 +91,16 @@ class Attention:
             q, k, v, pe, patched_mask = self._patch_inputs(call, extras, q=q, k=k, v=v, pe=pe, attn_mask=given_mask)
             mask = mask if style.prompt_mask else patched_mask
         if attend.rope and style.rope == "apply_rope1":
-            q, k = call.host.apply_rope1(q, pe), call.host.apply_rope1(k, pe)
+            q, k = call.comfyui.apply_rope1(q, pe), call.comfyui.apply_rope1(k, pe)
         elif pe is not None and style.rope:
-            q, k = call.host.apply_rope(q, k, pe)
+            q, k = call.comfyui.apply_rope(q, k, pe)
         if attend.heads != attend.key_heads:  # Not every back end takes grouped heads.
             k, v = (x.repeat_interleave(attend.heads // attend.key_heads, 1) for x in (k, v))
 
         values = {"heads": attend.heads, "mask": mask, "pe": pe, "skip_reshape": True}
         if "attn_precision" in style.by_name:
             values["attn_precision"] = self._module.attn_precision
-        arguments = [*map(call.host.AttentionTensorContainer, (q, k, v))] if style.containers else [q, k, v]
+        arguments = [*map(call.comfyui.AttentionTensorContainer, (q, k, v))] if style.containers else [q, k, v]
         arguments += map(values.__getitem__, style.by_position)
         keywords = dict(zip(style.by_name, map(values.__getitem__, style.by_name), strict=True), **self._keywords)
         x: Tensor = getattr(self._owner, self._function)(*arguments, transformer_options=options, **keywords)

@@ -19,13 +19,13 @@ from lorasafe.comfyui.fused.layer_trials import LayerTrials, describe
 from lorasafe.comfyui.fused.leaves import Layer
 from lorasafe.comfyui.fused.runner import FindLeaf, Planned
 from lorasafe.comfyui.fused.trials import BlockTrials, kind_of, prepare_leaves, question, work_of
-from lorasafe.comfyui.host import block_code, casting, versions
-from lorasafe.comfyui.host.allocations import lasting_allocations
+from lorasafe.comfyui.internals import block_code, casting, versions
+from lorasafe.comfyui.internals.allocations import lasting_allocations
 from lorasafe.engine import tuning
 from lorasafe.engine.executor import Executor
 from lorasafe.engine.formats import WeightFormat
 from lorasafe.engine.plans import Call
-from lorasafe.engine.tuning import CANDIDATE_NAMES, FUSED, HOST_BLOCK, UNGRAPHED, WITHOUT_LORAS, Choice
+from lorasafe.engine.tuning import CANDIDATE_NAMES, COMFY_BLOCK, FUSED, UNGRAPHED, WITHOUT_LORAS, Choice
 from lorasafe.fallbacks import Fallback, Reason
 from lorasafe.report import Report, Speed
 from lorasafe.settings import CompileSettings
@@ -68,9 +68,9 @@ class Autotuner:
 
     def choose(self, planned: Planned, call: Call) -> Call:
         choice = self._choice(planned)
-        candidate = FUSED if choice is None else choice.winner or HOST_BLOCK
+        candidate = FUSED if choice is None else choice.winner or COMFY_BLOCK
         prepare_leaves(planned, candidate)
-        if choice is None or candidate != HOST_BLOCK:
+        if choice is None or candidate != COMFY_BLOCK:
             return call._replace(candidate=candidate)
         fault = dict(choice.dropped).get(FUSED)
         return call._replace(mismatch=Fallback(Reason.FAILED_TRIAL, fault) if fault else Fallback(Reason.SLOWER))
@@ -85,7 +85,7 @@ class Autotuner:
         trials = LayerTrials(layer, self._lone_shapes[module.out_features, module.in_features])
         asked = question(layer.executor, self._settings, *describe(layer, self._rank, self._lone_shapes.total()))
         choice = self._ask(layer.executor, module, asked, trials)
-        if isinstance(choice, str) or choice.winner not in (HOST_BLOCK, None):
+        if isinstance(choice, str) or choice.winner not in (COMFY_BLOCK, None):
             return True
         fault = dict(choice.dropped).get(FUSED)
         cause = f"ours failed its check: {fault}" if fault else "that is faster on this device"
@@ -135,7 +135,7 @@ class Autotuner:
             self._choices[key] = self._try_out(planned, key[1])
         choice = self._choices[key]
         seconds = dict(choice.seconds) if choice else {}
-        plain = seconds.get(WITHOUT_LORAS if any(leaf.stack for leaf in planned.leaves.values()) else HOST_BLOCK)
+        plain = seconds.get(WITHOUT_LORAS if any(leaf.stack for leaf in planned.leaves.values()) else COMFY_BLOCK)
         if choice and choice.winner in seconds and plain:
             slices = tokens / choice.tokens
             self._timed[planned.runner.path] = _Timed(seconds[choice.winner] * slices, plain * slices, choice.tokens)
@@ -149,7 +149,7 @@ class Autotuner:
             undo.callback(prepare_leaves, planned, FUSED)
             for leaf in planned.leaves.values():  # A trial is no use of a layer.
                 undo.callback(setattr, leaf, "was_called", leaf.was_called)
-            if Report.READ_DIRECTLY not in report.merged:  # The host's block may read a weight that ours does not.
+            if Report.READ_DIRECTLY not in report.merged:  # ComfyUI's block may read a weight that ours does not.
                 undo.callback(report.merged.pop, Report.READ_DIRECTLY, None)
             choice = self._ask(planned.executor, planned.known.block, asked, trials)
         if isinstance(choice, str):
@@ -212,7 +212,7 @@ def _is_patched(planned: Planned) -> bool:
     functions = [vars(home)[name] for home in homes for name in names if name in vars(home)]
     functions += [function for module in known.block.modules() for function in _weight_functions(module)]
     altered = any(module["hooked"] or module["replaced"] for module in planned.modules[1:])
-    return altered or not known.rope_is_the_hosts or any(map(_is_foreign, functions))
+    return altered or not known.rope_is_comfys or any(map(_is_foreign, functions))
 
 
 def _weight_functions(module: Any) -> list[Any]:

@@ -9,7 +9,7 @@ from lorasafe.comfyui.fused import first_use
 from lorasafe.comfyui.fused.context import Context
 from lorasafe.comfyui.fused.family import Family
 from lorasafe.comfyui.fused.runner import BlockRunner, Choose, FindLeaf
-from lorasafe.comfyui.host.swaps import notice_calls
+from lorasafe.comfyui.internals.swaps import notice_calls
 from lorasafe.fallbacks import Fallback, Reason
 
 
@@ -24,7 +24,7 @@ class BlockRunners:
         self._runners: dict[str, BlockRunner] = {}
         self._current: list[BlockRunner] = []
         self._used: set[str] = set()
-        """The blocks whose layers the host's code, or foreign code, has called during this call of the model."""
+        """The blocks whose layers ComfyUI's code, or foreign code, has called during this call of the model."""
         self._undo = ExitStack()
 
     def called_leaves(self) -> list[str]:
@@ -68,7 +68,7 @@ class BlockRunners:
         runner = BlockRunner(path, block, block_type, self._context, self._find_leaf, first_use.check, self._choose)
         leaves = [module for module in block.modules() if hasattr(module, "in_features")]
         if leaves:
-            # The MLP's last leaf, and the one before it: the host may multiply by the last one without calling it.
+            # The MLP's last leaf, and the one before it: ComfyUI may multiply by the last one without calling it.
             last = max(range(len(leaves)), key=lambda index: leaves[index].in_features)
             for leaf in leaves[max(last - 1, 0) : last + 1]:
                 notice_calls(self._undo, leaf, self._used, path)  # A program calls no native leaf.

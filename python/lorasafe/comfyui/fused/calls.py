@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lorasafe.comfyui.fused.modules import UnknownError
-from lorasafe.comfyui.host.swaps import cover
+from lorasafe.comfyui.internals.swaps import install
 from lorasafe.comfyui.weights.layouts import plain
 from lorasafe.engine.executor import Spans
 
@@ -23,14 +23,14 @@ Functions = Mapping[str, Function]
 @dataclass(slots=True, eq=False)
 class BlockCall:
     block: Any
-    host: ModuleType
+    comfyui: ModuleType
     """The module that defines the block's class."""
     given: dict[str, Any]
     """The arguments by name, with their defaults."""
     options: dict[str, Any]
     words: frozenset[str]
     """The strings in ComfyUI's code for the block."""
-    rope_is_the_hosts: bool
+    rope_is_comfys: bool
     """If other code has replaced a function that rotates q and k, the program must leave that to it."""
     variant: Any = None
     program: Callable[[BlockCall, dict[str, Tensor], Spans | None, Functions], list[Tensor]] = field(init=False)
@@ -41,7 +41,7 @@ class BlockCall:
         return self.program(self, inputs, spans, functions)
 
     def patches(self, kind: str) -> Sequence[Any]:
-        """The patches of this kind, if this version of the host's block calls them."""
+        """The patches of this kind, if this version of ComfyUI's block calls them."""
         patches = self.options.get("patches")
         return patches.get(kind, ()) if patches and kind in self.words else ()
 
@@ -62,7 +62,7 @@ class BlockCall:
         with ExitStack() as undo:
             for module in {module for module, _ in self._answers}:
                 answers = iter([answer for other, answer in self._answers if other is module])
-                cover(undo, module, "_call_impl", lambda *_, answers=answers, **__: next(answers))
+                install(undo, module, "_call_impl", lambda *_, answers=answers, **__: next(answers))
             yield
 
     @staticmethod

@@ -11,7 +11,7 @@ import torch
 
 from lorasafe import _native
 from lorasafe.engine import devices, plans
-from lorasafe.engine.cuda import self_check
+from lorasafe.engine.checks import self_check
 from lorasafe.engine.executor import Executor
 from lorasafe.fallbacks import Fallback, Reason
 from lorasafe.report import Report

@@ -15,12 +15,12 @@ class Draw:
     """Seeded random tensors on one device. It leaves torch's own generator alone."""
 
     def __init__(
-        self, host: ModuleType, device: torch.device, dtype: torch.dtype, batch: int = 2, tokens: int = 9
+        self, comfyui: ModuleType, device: torch.device, dtype: torch.dtype, batch: int = 2, tokens: int = 9
     ) -> None:
-        """`host` is the module that defines the block. An example has at least nine tokens."""
-        self.host, self.device, self.dtype, self.batch, self.tokens = host, device, dtype, batch, tokens
+        """`comfyui` is the module that defines the block. An example has at least nine tokens."""
+        self.comfyui, self.device, self.dtype, self.batch, self.tokens = comfyui, device, dtype, batch, tokens
         self.building = {"dtype": dtype, "device": None, "operations": comfy.ops.manual_cast}
-        """The keywords with which the host's blocks are built."""
+        """The keywords with which ComfyUI's blocks are built."""
         self._generator = torch.Generator().manual_seed(0)
 
     def __call__(self, *shape: int, scale: float = 1.0, mean: float = 0.0) -> Tensor:

@@ -28,14 +28,14 @@ class Example(NamedTuple):
 
 
 class BlockType(ABC):
-    """One class of the host's blocks: its program, and the few lines that call the host around it.
+    """One class of ComfyUI's blocks: its program, and the few lines that call ComfyUI around it.
 
     `sizes` and `variant` are named tuples of the family's own. The first says what was built, and the second what
     this call asks for. Together they decide the program.
     """
 
-    host_class: str
-    """The full name of the exact class. A subclass may compute anything, and runs on the host."""
+    comfy_class: str
+    """The full name of the exact class. A subclass may compute anything, and runs in ComfyUI."""
     arguments: tuple[str, ...]
     """The parameters of its `forward` that `run` honours."""
     attention: AttentionStyle
@@ -46,10 +46,10 @@ class BlockType(ABC):
     """The keys of `transformer_options["patches"]` that `run` honours, or that never reach a block."""
     called: tuple[str, ...] = ()
     """The submodules that `run` calls or passes on, whatever they are."""
-    host_functions: tuple[str, ...] = ()
-    """The other functions of the host's module that we call ourselves, so that other code may replace them."""
+    comfy_functions: tuple[str, ...] = ()
+    """The other functions of ComfyUI's module that we call ourselves, so that other code may replace them."""
     rope_functions: tuple[str, ...] = ()
-    """The full names of those among them, or behind them, that rotate q and k. See `BlockCall.rope_is_the_hosts`."""
+    """The full names of those among them, or behind them, that rotate q and k. See `BlockCall.rope_is_comfys`."""
     plain_variant: Any = None
     """The variant of a call with no patch."""
     published: Any = None
@@ -77,26 +77,26 @@ class BlockType(ABC):
 
     @abstractmethod
     def build(self, draw: Draw, sizes: Any) -> Any:
-        """A new block of the host's class with exactly these sizes. The caller seeds its weights."""
+        """A new block of ComfyUI's class with exactly these sizes. The caller seeds its weights."""
 
     @abstractmethod
     def example(self, draw: Draw, sizes: Any, variant: Any) -> Example:
         """A call of such a block that has this variant, with `draw.batch` and, in all streams, about `draw.tokens`."""
 
     @property
-    def host_module(self) -> str:
-        return self.host_class.rpartition(".")[0]
+    def comfy_module(self) -> str:
+        return self.comfy_class.rpartition(".")[0]
 
     @property
     def called_functions(self) -> tuple[str, ...]:
-        """The names of `host_functions` and of the attention functions."""
+        """The names of `comfy_functions` and of the attention functions."""
         styles = self.attention, *self.attention.for_masks.values()
-        return *self.host_functions, *(style.function.rpartition(".")[2] for style in styles)
+        return *self.comfy_functions, *(style.function.rpartition(".")[2] for style in styles)
 
     def describe(
         self, sizes: Any, chunked: bool = False, variant: Any = None, eps_of: Callable[[str], float] | None = None
     ) -> Program:
-        program = Program(self.host_module, chunked, eps_of)
+        program = Program(self.comfy_module, chunked, eps_of)
         self.program(program, sizes, self.plain_variant if variant is None else variant)
         return program
 
@@ -109,7 +109,7 @@ Blocks = list[tuple[str, BlockType, Any]]
 class Family:
     name: str
     """As users know it."""
-    host_classes: tuple[str, ...]
+    comfy_classes: tuple[str, ...]
     """The full names of the diffusion model's classes. Their subclasses belong too."""
     block_lists: tuple[str, ...]
     """The paths of its lists of blocks, in running order. A model need not have them all."""
@@ -127,11 +127,11 @@ class Family:
     has such a list. Without them it compiles whole blocks."""
 
     def has(self, model: Any) -> bool:
-        return any(class_name(cls) in self.host_classes for cls in type(model).__mro__) and self.accepts(model)
+        return any(class_name(cls) in self.comfy_classes for cls in type(model).__mro__) and self.accepts(model)
 
     def type_of(self, block: Any) -> BlockType | None:
         name = class_name(type(block))
-        return next((block_type for block_type in self.block_types if block_type.host_class == name), None)
+        return next((block_type for block_type in self.block_types if block_type.comfy_class == name), None)
 
     def modules(self, model: Any) -> list[tuple[str, Any]]:
         """Each block's path and module, known or not, in running order."""

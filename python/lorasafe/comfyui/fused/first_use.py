@@ -1,6 +1,6 @@
-"""The first-use check: a program restates one of the host's blocks, and a ComfyUI update could change that block.
+"""The first-use check: a program restates one of ComfyUI's blocks, and a ComfyUI update could change that block.
 
-A few tokens go through a narrow instance of the host's class, both ways. It has private seeded weights and
+A few tokens go through a narrow instance of ComfyUI's class, both ways. It has private seeded weights and
 stand-in patches, because real weights are slow to widen and users' patches keep state.
 """
 
@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lorasafe import _native
+from lorasafe.comfyui.fused.comfy_block import ComfyBlock
 from lorasafe.comfyui.fused.context import Context
 from lorasafe.comfyui.fused.examples import Draw
 from lorasafe.comfyui.fused.family import BlockType
-from lorasafe.comfyui.fused.host_block import HostBlock
 from lorasafe.comfyui.fused.leaves import LeafRunners
 from lorasafe.comfyui.fused.runner import BlockRunner
 from lorasafe.engine import devices
@@ -36,8 +36,8 @@ _lock = threading.Lock()
 _results: dict[tuple[Any, ...], Fallback | None] = {}
 
 
-def check(known: HostBlock, executor: Executor, dtype: torch.dtype, variant: Any, chunked: bool) -> Fallback | None:
-    """Why blocks like this one must run the host's `forward`, or `None`."""
+def check(known: ComfyBlock, executor: Executor, dtype: torch.dtype, variant: Any, chunked: bool) -> Fallback | None:
+    """Why blocks like this one must run ComfyUI's `forward`, or `None`."""
     form = (known.type, known.type.narrow(known.type.sizes(known.block)), variant, chunked)
     # 16-bit rounding would hide a small change in the maths, so f32 on the CPU is always checked too.
     for device, precision in ((devices.executor_for(torch.device("cpu")), torch.float32), (executor, dtype)):

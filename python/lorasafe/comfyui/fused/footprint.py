@@ -16,7 +16,7 @@ def _image_tokens(_: Mapping[str, Sequence[int]], width: int, height: int, frame
 
 @dataclass(frozen=True)
 class Footprint:
-    """`model` is the host's diffusion model."""
+    """`model` is ComfyUI's diffusion model."""
 
     latent_in: tuple[str, ...]
     """The layers that may embed a latent's tokens, by path. The widest one that the model has counts."""
@@ -28,7 +28,7 @@ class Footprint:
     references: Callable[[Mapping[str, Any]], Iterable[Any]] = lambda cond: cond.get("reference_latents") or ()
     """The latents of one conditioning whose tokens join the sequence."""
     least_text_tokens: Callable[[Any, Mapping[str, Any]], int] = lambda model, cond: 0
-    """What the host pads the prompt of this conditioning to, if it is shorter."""
+    """What ComfyUI pads the prompt of this conditioning to, if it is shorter."""
     held_streams: Callable[[Mapping[str, Sequence[int]]], int] = lambda shapes: 0
     """What else a model with these tensors holds for each token while its blocks run, in multiples of their input."""
     per_word: Callable[[Mapping[str, Sequence[int]]], Mapping[str, int]] = lambda shapes: {}
@@ -38,7 +38,7 @@ class Footprint:
     output_width: Callable[[Any, int], int] = lambda model, tokens: 0
     """The values per token that the layers after the blocks hold, if they are more than a norm and a linear."""
     stream_exit: str | None = None
-    """The one module that takes the last block's output, if between blocks the host only passes the streams along.
+    """The one module that takes the last block's output, if between blocks ComfyUI only passes the streams along.
 
     They can then stay on the device of the block that made them. Otherwise they return to the first after each block.
     """

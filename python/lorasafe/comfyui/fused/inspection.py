@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lorasafe import _native
 from lorasafe.comfyui.fused.modules import class_name
-from lorasafe.comfyui.host import block_code
+from lorasafe.comfyui.internals import block_code
 from lorasafe.engine.tensors import PLAIN_TENSORS
 
 _SETTINGS = ("forward", "eps", "approximate", "p")
@@ -82,7 +82,7 @@ def is_foreign(module: nn.Module, name: str, method: Any) -> bool:
 
 
 def norm_eps(norm: nn.Module | None) -> float:
-    eps = getattr(norm, "eps", 1e-6)  # The oldest host's own RMS norm has no such attribute, and fixes it.
+    eps = getattr(norm, "eps", 1e-6)  # The oldest ComfyUI's own RMS norm has no such attribute, and fixes it.
     return torch.finfo(torch.float32).eps if eps is None else float(eps)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lorasafe.comfyui.fused.inspection import norm_eps
-from lorasafe.comfyui.host.layer_calls import ALONE, Around
+from lorasafe.comfyui.internals.layer_calls import ALONE, Around
 from lorasafe.comfyui.weights.norms import norm_vector
 from lorasafe.engine.regions import Activate, Before, GateResidual, NormModulate
 from lorasafe.engine.sites import NativeSite, as_rows

@@ -41,7 +41,7 @@ class LayerTrials:
         runner.may_be_native = False
         try:
             with memory_errors(candidate):
-                run = layer.ours if candidate == FUSED else runner.on_the_host
+                run = layer.ours if candidate == FUSED else runner.in_comfyui
                 seconds = layer.executor.seconds(lambda: outputs.append(run(x, around)))
         finally:
             runner.may_be_native = True
@@ -52,7 +52,7 @@ def describe(layer: Layer, rank: int, layers: int) -> tuple[dict[str, Any], dict
     """The kind and the work for `trials.question`. `layers` counts the model's linear layers."""
     module, weight = layer.runner.module, layer.runner.weight_facts()
     work = filter(None, (layer.around.input_act, layer.around.residual is not None and "residual"))
-    leaf = {"storage": weight["storage"], "matmul": layer.matmul, "host_fp8": weight["host_fp8"], "patched": True}
+    leaf = {"storage": weight["storage"], "matmul": layer.matmul, "comfy_fp8": weight["comfy_fp8"], "patched": True}
     kind = {
         "block": f"Linear({', '.join(map(str, (module.in_features, module.out_features, *work)))})",
         "dtype": DTYPE_NAMES[layer.x.dtype],

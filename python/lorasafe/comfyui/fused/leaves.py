@@ -17,7 +17,7 @@ from lorasafe import _native
 from lorasafe.comfyui.fused import inspection
 from lorasafe.comfyui.fused.context import Context
 from lorasafe.comfyui.fused.layer_regions import has_kernels, produce
-from lorasafe.comfyui.host.layer_calls import ALONE, Around, call_with
+from lorasafe.comfyui.internals.layer_calls import ALONE, Around, call_with
 from lorasafe.comfyui.weights.layouts import Layout, folded_linear, layout_of
 from lorasafe.engine.branch import Packing, Stack, add_branch
 from lorasafe.engine.executor import Executor
@@ -30,9 +30,9 @@ from lorasafe.engine.tensors import DTYPE_NAMES
 if TYPE_CHECKING:
     from lorasafe._native import Matmul
 
-_NO_EXPOSURE = nullcontext()
+_NO_PROXY = nullcontext()
 _MOST_INPUTS = 32_768
-"""The longest row that the CUDA kernels can quantise. Outside a region, a wider layer keeps the host's matmul."""
+"""The longest row that the CUDA kernels can quantise. Outside a region, a wider layer keeps ComfyUI's matmul."""
 
 
 class Layer(NamedTuple):
@@ -55,13 +55,13 @@ class LeafRunner(inspection.Swapped):
         self.path, self.module, self.layout, self.context = path, module, layout, context
         self._is_faster = is_faster
         self.stack: Stack | None = None
-        self.base_weight: AbstractContextManager[Any] = _NO_EXPOSURE
+        self.base_weight: AbstractContextManager[Any] = _NO_PROXY
         """Inside it, the module's `weight` does not include the stack."""
         self.active = False
         """Whether this acts as the module's `forward` now. Foreign code may keep it for longer."""
         self.may_be_native = True
-        self.on_host_error: Callable[[LeafRunner], None] | None = None
-        """May raise a better error than the one that the host's matmul has."""
+        self.on_comfy_error: Callable[[LeafRunner], None] | None = None
+        """May raise a better error than the one that ComfyUI's matmul has."""
         self.was_called = False
         self._sites: dict[tuple[Any, ...], NativeSite | None] = {}
 
@@ -80,8 +80,8 @@ class LeafRunner(inspection.Swapped):
                 else:
                     y = type(module).forward(module, x, *args[1:], **kwargs)
             except (ValueError, RuntimeError):
-                if self.on_host_error:
-                    self.on_host_error(self)
+                if self.on_comfy_error:
+                    self.on_comfy_error(self)
                 raise
         return add_branch(y, x, self.branch(Packing(x.device, x.dtype, x.dtype)))
 
@@ -98,7 +98,7 @@ class LeafRunner(inspection.Swapped):
         self.was_called = True
         return produce(site, x, around)
 
-    def on_the_host(self, x: Tensor, around: Around) -> Tensor:
+    def in_comfyui(self, x: Tensor, around: Around) -> Tensor:
         """The same through ComfyUI's own code, while `may_be_native` is off."""
         return self(x) if around.input_act is None and around.residual is None else call_with(self.module, x, around)
 
@@ -109,8 +109,8 @@ class LeafRunner(inspection.Swapped):
             return {
                 "storage": layout.storage(module),
                 "obstacle": layout.obstacle(module),
-                "host_fp8": layout.host_fp8(module),
-                "host_format": layout.host_format(module),
+                "comfy_fp8": layout.comfy_fp8(module),
+                "comfy_format": layout.comfy_format(module),
                 "branch": self.stack is not None,
             }
 
@@ -138,7 +138,7 @@ class LeafRunner(inspection.Swapped):
 
     def close(self) -> None:
         self.forget_plans()
-        self.active, self.stack, self.base_weight, self.on_host_error = False, None, _NO_EXPOSURE, None
+        self.active, self.stack, self.base_weight, self.on_comfy_error = False, None, _NO_PROXY, None
 
     def _own_site(self, x: Tensor, around: Around) -> NativeSite | None:
         if not self.may_be_native or type(x) is not Tensor or x.is_nested or not x.numel():
@@ -200,7 +200,7 @@ class _Lender:
 
     def _form(self, storage: WeightFormat, x: Tensor) -> tuple[Matmul, Packing]:
         stack = self._runner.stack
-        # An int8 layer that the host has begun to patch on each use lends floats, which it would not quantise.
+        # An int8 layer that ComfyUI has begun to patch on each use lends floats, which it would not quantise.
         matmul: Matmul = "widened" if self._storage.kind == "int8" and storage != self._storage else self._matmul
         # The CPU widens factors as it goes. A GPU wants them in the activations' dtype.
         dtype = stack.stored_dtype if stack and self._on_cpu else x.dtype

@@ -16,12 +16,12 @@ from lorasafe import _native
 from lorasafe.comfyui.fused import inspection
 from lorasafe.comfyui.fused.attention import Attention
 from lorasafe.comfyui.fused.calls import BlockCall, Functions
+from lorasafe.comfyui.fused.comfy_block import ComfyBlock
 from lorasafe.comfyui.fused.context import Context
 from lorasafe.comfyui.fused.family import BlockType
-from lorasafe.comfyui.fused.host_block import HostBlock
 from lorasafe.comfyui.fused.leaves import LeafRunner
 from lorasafe.comfyui.fused.modules import UnknownError, class_name, submodule
-from lorasafe.comfyui.host import casting
+from lorasafe.comfyui.internals import casting
 from lorasafe.comfyui.weights.norms import norm_vector
 from lorasafe.engine.executor import Executor, Spans
 from lorasafe.engine.plans import Block, Call, ExecutionPlan
@@ -31,7 +31,7 @@ from lorasafe.engine.tensors import DTYPE_NAMES
 from lorasafe.fallbacks import Fallback, Reason
 
 FindLeaf = Callable[[str, Any], LeafRunner | None]
-FirstUseCheck = Callable[[HostBlock, Executor, torch.dtype, Any, bool], Fallback | None]
+FirstUseCheck = Callable[[ComfyBlock, Executor, torch.dtype, Any, bool], Fallback | None]
 """Why a block cannot run this variant of its program, chunked or not, on that executor. `None` if it can."""
 _ONCE = nullcontext()
 _HELD_SHARE = 8
@@ -42,7 +42,7 @@ class Planned(NamedTuple):
     """A block that could be fused, at its first call in a run."""
 
     runner: BlockRunner
-    known: HostBlock
+    known: ComfyBlock
     program: Program
     plan: ExecutionPlan
     executor: Executor
@@ -67,7 +67,7 @@ class Prepared:
         self._plan, self._executor, self._reported = plan, executor, False
         self._vectors = [(name, submodule(self._block, path), part) for name, (path, part) in program.vectors.items()]
         self._activations, self._chunked = program.activations, program.chunked
-        style, home = known.type.attention, known.type.host_module
+        style, home = known.type.attention, known.type.comfy_module
         self._attentions = {name: Attention(it, style, self._block, home) for name, it in program.attentions.items()}
         self._sites = tuple(
             leaves[leaf.path].site(executor, leaf, plan.autotune) if leaf.native else None for leaf in plan.leaves
@@ -81,12 +81,12 @@ class Prepared:
                 if attention := self._attentions.get(name):
                     return as_rows(attention.run(block_call, x.shape[:-2].numel(), inputs, *arguments), x)
                 return as_rows(functions[name](*arguments), x)
-            # A family may give its program other axes than the host's block has. A module's hooks expect the host's.
+            # A family may give its program other axes than ComfyUI's block has. A module's hooks expect ComfyUI's.
             module, (given,) = submodule(self._block, name), arguments
-            axes, hosts = given.shape[:-1], x.shape[:-1]
-            if axes == hosts or axes.numel() != hosts.numel():
+            axes, expected = given.shape[:-1], x.shape[:-1]
+            if axes == expected or axes.numel() != expected.numel():
                 return as_rows(module(given), x)
-            return as_rows(module(given.view(*hosts, -1)), x).reshape(*axes, -1)
+            return as_rows(module(given.view(*expected, -1)), x).reshape(*axes, -1)
 
         for name, norm, part in self._vectors:
             inputs[name] = norm_vector(norm, part, x)
@@ -142,32 +142,32 @@ class BlockRunner(inspection.Swapped):
         self.path, self.block, self.type, self.context = path, block, block_type, context
         self.find_leaf, self._check, self._choose = find_leaf, check, choose
         self.previous = vars(block).get("forward")
-        """The instance `forward` that this runner covers, if the block has one."""
+        """The instance `forward` that this runner replaces, if the block has one."""
         self.active = False
         """Whether this is installed now. Foreign code may keep it for longer."""
         self.reached = False
         """Whether it has been called during the present call of the model."""
         self._watch: _native.Watch | None = None
-        self._known: HostBlock | None = None
+        self._known: ComfyBlock | None = None
         self._prepared: dict[tuple[Any, ...], Prepared | None] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.reached = True
         call = self._inspect(args, kwargs) if self.active else None
         if call is None or self.type is None:
-            return self._on_the_host(args, kwargs)
+            return self._in_comfyui(args, kwargs)
         try:
             return self.type.run(call)
         except _native.UnboundError as error:  # No activation has been touched.
             self.falls_back(Fallback(Reason.VARIANT, str(error)), args, kwargs)
         with call.answered():
-            return self._on_the_host(args, kwargs)
+            return self._in_comfyui(args, kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return copy.deepcopy(self.previous or MethodType(type(self.block).forward, self.block), memo)
 
     def falls_back(self, reason: Fallback, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> None:
-        """Reports that the host runs this block, or raises if the node's inputs forbid that."""
+        """Reports that ComfyUI runs this block, or raises if the node's inputs forbid that."""
         values = (*args, *(kwargs or {}).values())
         x = next((it for it in values if isinstance(it, Tensor) and it.is_floating_point()), None)
         self._prepare(torch.empty(0) if x is None else x, None, False, reason, {})
@@ -176,13 +176,13 @@ class BlockRunner(inspection.Swapped):
         self._prepared.clear()
         self._watch = self._known = None
 
-    def _on_the_host(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _in_comfyui(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.previous:
             return self.previous(*args, **kwargs)
         return type(self.block).forward(self.block, *args, **kwargs)
 
     def _inspect(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> BlockCall | None:
-        """The call, ready for its family to run, or `None` if the plan is the host's block. Nothing is changed."""
+        """The call, ready for its family to run, or `None` if the plan is ComfyUI's block. Nothing is changed."""
         if self._watch is None or self._watch.changed():
             self._look_again()
         if self._known is None:
@@ -204,8 +204,8 @@ class BlockRunner(inspection.Swapped):
     def _look_again(self) -> None:
         self._prepared.clear()
         block, block_type = self.block, self.type
-        is_known = block_type is not None and block_type.host_class == class_name(type(block))
-        self._known = known = HostBlock(block, block_type) if block_type and is_known else None
+        is_known = block_type is not None and block_type.comfy_class == class_name(type(block))
+        self._known = known = ComfyBlock(block, block_type) if block_type and is_known else None
         self._watch = inspection.watch(list(block.modules()), (*known.code.helpers, *known.rope) if known else ())
 
     def _prepare(

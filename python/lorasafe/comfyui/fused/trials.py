@@ -20,12 +20,12 @@ from lorasafe.comfyui.fused.context import Context
 from lorasafe.comfyui.fused.examples import Draw
 from lorasafe.comfyui.fused.family import Example
 from lorasafe.comfyui.fused.runner import BlockRunner, Planned
-from lorasafe.comfyui.host.layer_calls import FORCE_FORWARD
-from lorasafe.comfyui.host.quantised_tensors import leave_input_unquantised
-from lorasafe.comfyui.host.swaps import cover
+from lorasafe.comfyui.internals.layer_calls import FORCE_FORWARD
+from lorasafe.comfyui.internals.quantised_tensors import leave_input_unquantised
+from lorasafe.comfyui.internals.swaps import install
 from lorasafe.engine.executor import Executor
 from lorasafe.engine.tensors import DTYPE_NAMES
-from lorasafe.engine.tuning import FUSED, HOST_BLOCK, HOST_LEAVES, UNGRAPHED, WITHOUT_LORAS
+from lorasafe.engine.tuning import COMFY_BLOCK, COMFY_LEAVES, FUSED, UNGRAPHED, WITHOUT_LORAS
 from lorasafe.report import Report
 from lorasafe.settings import CompileSettings
 
@@ -73,7 +73,7 @@ def prepare_leaves(planned: Planned, candidate: str) -> None:
     """A layer that is called as a module would still use our matmul for its LoRAs. ComfyUI's candidates must not."""
     in_program = {leaf.path for leaf in planned.plan.leaves}
     for path, leaf in planned.leaves.items():
-        leaf.may_be_native = candidate in (FUSED, UNGRAPHED) or (candidate == HOST_LEAVES and path not in in_program)
+        leaf.may_be_native = candidate in (FUSED, UNGRAPHED) or (candidate == COMFY_LEAVES and path not in in_program)
 
 
 class BlockTrials:
@@ -94,11 +94,11 @@ class BlockTrials:
     def sample(self, candidate: str) -> tuple[list[float], float | None]:
         self._attention.results.clear()
         with memory_errors(candidate):
-            # A file's `input_scale` was calibrated on real tokens. If it clipped ours, the host would be no reference.
+            # A file's `input_scale` was calibrated on real tokens. If it clipped ours, ComfyUI would be no reference.
             with ExitStack() as undo:
                 prepare_leaves(self._planned, candidate)
-                hosts = (leaf.module for leaf in self._planned.leaves.values() if not leaf.may_be_native)
-                widened = sum(leave_input_unquantised(undo, layer) for layer in hosts)
+                in_comfy = (leaf.module for leaf in self._planned.leaves.values() if not leaf.may_be_native)
+                widened = sum(leave_input_unquantised(undo, layer) for layer in in_comfy)
                 results, seconds = self._run(candidate)
             values = sampled_rows(results)
             del results
@@ -136,14 +136,14 @@ class BlockTrials:
         copies = {id(stream): stream.clone() for stream in self._example.streams}
         arguments = tree_map_only(Tensor, lambda x: copies.get(id(x), x), self._example.arguments)
         block = planned.known.block
-        on_host = candidate in (HOST_BLOCK, WITHOUT_LORAS)
-        forward = functools.partial(type(block).forward, block) if on_host else self._runner(candidate)
+        in_comfyui = candidate in (COMFY_BLOCK, WITHOUT_LORAS)
+        forward = functools.partial(type(block).forward, block) if in_comfyui else self._runner(candidate)
         prepare_leaves(planned, candidate)
         with ExitStack() as undo:
             if candidate == WITHOUT_LORAS:
                 _set_patches_aside(undo, planned)
             seconds = planned.executor.seconds(lambda: results.append(forward(**arguments)))
-        if not on_host and (reasons := self._runners[candidate].context.report.host_blocks):
+        if not in_comfyui and (reasons := self._runners[candidate].context.report.host_blocks):
             raise RuntimeError(f"the example does not fit this block: {', '.join(reasons)}")
         return [result for result in tree_leaves(results) if isinstance(result, Tensor)], seconds
 
@@ -169,9 +169,9 @@ class BlockTrials:
 
 def question(executor: Executor, settings: CompileSettings, kind: dict[str, Any], work: dict[str, Any]) -> str:
     """A `Kind` and a `Work` of the same file, as JSON, with the fields that the device and the settings decide."""
-    host_allowed = not settings.fullgraph and settings.engine != "rust"
+    comfy_allowed = not settings.fullgraph and settings.engine != "rust"
     threads = torch.get_num_threads() if executor.kind == "cpu" else None
-    kind = kind | {"host_allowed": host_allowed, "circumstances": executor.circumstances()}
+    kind = kind | {"comfy_allowed": comfy_allowed, "circumstances": executor.circumstances()}
     return json.dumps([kind, work | {"threads": threads, "thorough": settings.mode == "max-autotune"}])
 
 
@@ -181,12 +181,12 @@ def kind_of(planned: Planned, rank: int) -> dict[str, Any]:
     matmuls = {leaf.path: leaf.matmul for leaf in planned.plan.leaves if leaf.native}
     weights = {module["path"]: module["weight"] for module in planned.modules if module["weight"]}
     leaves = [
-        {"storage": it["storage"], "matmul": matmuls.get(path), "host_fp8": it["host_fp8"], "patched": it["branch"]}
+        {"storage": it["storage"], "matmul": matmuls.get(path), "comfy_fp8": it["comfy_fp8"], "patched": it["branch"]}
         for path, it in weights.items()
     ]
     sizes = ", ".join(f"{name}={value}" for name, value in known.type.sizes(known.block)._asdict().items())
     return {
-        "block": f"{known.type.host_class.removeprefix('comfy.ldm.')}({sizes})",
+        "block": f"{known.type.comfy_class.removeprefix('comfy.ldm.')}({sizes})",
         "dtype": DTYPE_NAMES[planned.x.dtype],
         "leaves": leaves,
         "rank": rank if any(leaf["patched"] for leaf in leaves) else 0,
@@ -218,7 +218,7 @@ def _set_patches_aside(undo: ExitStack, planned: Planned) -> None:
         undo.callback(setattr, leaf, "active", leaf.active)
         leaf.active = False
         if vars(leaf.module).get(FORCE_FORWARD):
-            cover(undo, leaf.module, FORCE_FORWARD, False)
+            install(undo, leaf.module, FORCE_FORWARD, False)
 
 
 @contextmanager

@@ -86,7 +86,7 @@ def replaces(patch: Any) -> bool:
     return isinstance(patch, tuple) and patch[0] == "set"
 
 
-def host_patch(patch: _native.LoraPatch, shape: tuple[int, ...], loaded_keys: set[str]) -> Any:
+def comfy_patch(patch: _native.LoraPatch, shape: tuple[int, ...], loaded_keys: set[str]) -> Any:
     """What `add_patches` takes for `patch`, on a parameter of `shape`. One file's adapters share `loaded_keys`."""
     form, scale, arrays = patch.parts()
     tensors = {
@@ -133,7 +133,7 @@ def _oft(tensors: dict[str, Tensor], scale: float, shape: tuple[int, ...], widen
     return rotations.adapter(tensors, shape)
 
 
-def _host(tensors: dict[str, Tensor], scale: float, shape: tuple[int, ...], widens: bool) -> Any:
+def _comfy(tensors: dict[str, Tensor], scale: float, shape: tuple[int, ...], widens: bool) -> Any:
     named = {f"layer.{suffix}": tensor for suffix, tensor in tensors.items()}
     return comfy.lora.load_lora(named, {"layer": "layer.weight"})["layer.weight"]
 
@@ -154,5 +154,5 @@ FORMS: dict[str, Callable[[dict[str, Tensor], float, tuple[int, ...], bool], Any
     "diff": _diff,
     "set": _set,
     "oft": _oft,
-    "host": _host,
+    "comfy": _comfy,
 }

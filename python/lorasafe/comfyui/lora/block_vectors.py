@@ -66,8 +66,8 @@ def _readings(numbers: str) -> list[list[str]]:
 
 def read(text: str, paths: list[list[str]]) -> tuple[Entries, Entries] | None:
     """The entries for the model and for its text encoders, or `None` if `text` is no list of numbers."""
-    vector = VECTOR.fullmatch(text)
-    readings = _readings(vector["numbers"]) if vector else []
+    parameter = VECTOR.fullmatch(text)
+    readings = _readings(parameter["numbers"]) if parameter else []
     if not any(readings):
         return None
     layouts = _layouts(paths)

@@ -59,8 +59,8 @@ def read(text: str, parameters: Collection[str]) -> BlockWeights:
         if len(text) > MAX_CHARACTERS:
             raise ValueError(f"it has over {MAX_CHARACTERS} characters")
         text = unicodedata.normalize("NFKC", text).translate(AS_TYPED).lower()
-        if vector := block_vectors.read(text, paths):
-            return BlockWeights(*map(_rules, vector))
+        if parameter := block_vectors.read(text, paths):
+            return BlockWeights(*map(_rules, parameter))
         entries = _entries(text)
         rules, lowered = _rules(entries), [name.lower().split(".") for name in parameters]
         for (selector, _), rule in zip(entries, rules, strict=True):

@@ -10,12 +10,13 @@ from comfy import weight_adapter
 from comfy.weight_adapter import LoRAAdapter
 from torch.nn import Linear
 
-from lorasafe.comfyui.host.clones import unpatched_module
+from lorasafe.comfyui.internals.clones import unpatched_module
+from lorasafe.comfyui.internals.protocols import Patcher
 from lorasafe.comfyui.lora import tables
 from lorasafe.comfyui.lora.adapters import DoRAAdapter, magnitude_of
 from lorasafe.comfyui.lora.merged import PREFIX
 from lorasafe.comfyui.lora.rotations import RotationAdapter
-from lorasafe.comfyui.lora.schedule import Switched, Window
+from lorasafe.comfyui.lora.schedule import SigmaRange, Switched
 from lorasafe.comfyui.weights.layouts import layout_of, storage_once_loaded
 from lorasafe.engine.branch import ALWAYS
 from lorasafe.engine.formats import OF_DTYPE
@@ -34,8 +35,8 @@ _ADAPTERS = {
 """The name and the `Effect` of each exact class: a subclass may compute anything."""
 
 
-def parameter(patcher: Any, key: str) -> dict[str, Any] | str:
-    """The storage and size of the parameter `key`, or why all of its patches stay with the host."""
+def parameter(patcher: Patcher, key: str) -> dict[str, Any] | str:
+    """The storage and size of the parameter `key`, or why all of its patches stay with ComfyUI."""
     path, _, name = key.rpartition(".")
     if not key.startswith(PREFIX):
         return "not in the diffusion model"
@@ -65,7 +66,7 @@ def patch(switched: Switched, size: tuple[int, int | None], may_act: bool) -> di
     strength, adapter, strength_model, offset, function = switched.patch
     kind, effect = _kind(adapter, function)
     numbers = {"strength": strength * may_act, "strength_model": strength_model}
-    switch = "always" if switched.switch is ALWAYS else "range" if isinstance(switched.switch, Window) else "hook"
+    switch = "always" if switched.switch is ALWAYS else "range" if isinstance(switched.switch, SigmaRange) else "hook"
     bare: dict[str, Any] = {"up": [], "down": [], "switch": switch}
     facts = bare | {"kind": kind, "effect": effect}
     if type(adapter) is LoRAAdapter:

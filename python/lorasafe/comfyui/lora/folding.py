@@ -15,10 +15,10 @@ import torch
 from comfy.weight_adapter import LoHaAdapter, LoKrAdapter, LoRAAdapter, WeightAdapterBase
 from torch import Tensor
 
-from lorasafe.comfyui.host.allocations import lasting_allocations
+from lorasafe.comfyui.internals.allocations import lasting_allocations
 from lorasafe.comfyui.lora.adapters import MAGNITUDE_SLOTS, DoRAAdapter, dora_gain, magnitude_of, widened_shape
 from lorasafe.comfyui.lora.schedule import Switched
-from lorasafe.engine.branch import Levels
+from lorasafe.engine.branch import Multipliers
 
 
 class Delta(NamedTuple):
@@ -50,7 +50,7 @@ class Delta(NamedTuple):
 
 
 def _delta(adapter: Any) -> Delta | None:
-    """What `adapter` adds to the weight, before any DoRA rescaling. `None` for a form that only the host computes."""
+    """What `adapter` adds to the weight, before any DoRA rescaling. `None` for a form that only ComfyUI computes."""
     form = type(adapter)
     if form is DoRAAdapter:
         return _delta(adapter.weights[0])
@@ -109,27 +109,31 @@ class Fold:
     def __init__(self, key: str, patches: Sequence[Switched], shape: tuple[int, int], widens: bool) -> None:
         self._key, self._patches, self._shape, self._widens = key, patches, shape, widens
         self._deltas = [None if widens else _quick_delta(patch, shape) for patch, _ in patches]
-        self._levels = [1.0] * len(patches)
+        self._multipliers = [1.0] * len(patches)
         self._steps: dict[tuple[torch.device, torch.dtype], list[Callable[[Tensor], Tensor]]] = {}
 
     def copy(self) -> Fold:
         return Fold(self._key, self._patches, self._shape, self._widens)
 
-    def set_levels(self, levels: Levels) -> None:
-        own = [levels.get(patch.switch, 0.0) for patch in self._patches]
-        if own != self._levels:
-            self._levels, self._steps = own, {}
+    def set_multipliers(self, multipliers: Multipliers) -> None:
+        own = [multipliers.get(patch.switch, 0.0) for patch in self._patches]
+        if own != self._multipliers:
+            self._multipliers, self._steps = own, {}
 
     def __call__(self, weight: Tensor) -> Tensor:
         """Patches `weight`, which nothing else may hold, and returns it."""
         steps = self._steps.setdefault((weight.device, weight.dtype), [])
-        every = zip(self._patches, self._deltas, self._levels, strict=True)
+        every = zip(self._patches, self._deltas, self._multipliers, strict=True)
         # A patch that widens its layer does so at any strength: the model's input has the wider shape.
-        acting = [(patch.at(level), delta) for patch, delta, level in every if level or widened_shape(patch.patch[1])]
+        acting = [
+            (patch.at(multiplier), delta)
+            for patch, delta, multiplier in every
+            if multiplier or widened_shape(patch.patch[1])
+        ]
         for index, (patch, delta) in enumerate(acting):
             if index == len(steps):
                 with lasting_allocations():
-                    steps.append(_Step(patch, delta, weight) if delta else partial(_by_host, self._key, patch))
+                    steps.append(_Step(patch, delta, weight) if delta else partial(_by_comfyui, self._key, patch))
             weight = steps[index](weight)
         return weight
 
@@ -141,7 +145,7 @@ class Fold:
         return self._shape[0] * self._shape[1] * (dtype.itemsize + 3 * torch.float32.itemsize)
 
 
-def _by_host(key: str, patch: Sequence[Any], weight: Tensor) -> Tensor:
+def _by_comfyui(key: str, patch: Sequence[Any], weight: Tensor) -> Tensor:
     """Applies a patch through ComfyUI's own maths. Its tensors may be as large as the weight, so none is cached."""
     wide = weight.float() if isinstance(patch[1], WeightAdapterBase) else weight
     return comfy.lora.calculate_weight([patch], wide, key).to(weight.dtype)
@@ -190,4 +194,4 @@ def agrees_with_comfyui(form: type, present: tuple[bool, ...], by_rows: bool) ->
     )
     assert delta is not None
     ours = _Step(patch, delta, weight)(weight.clone())
-    return torch.allclose(ours, _by_host("a trial", patch, weight.clone()), rtol=1e-4)
+    return torch.allclose(ours, _by_comfyui("a trial", patch, weight.clone()), rtol=1e-4)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lorasafe.comfyui.host.tenants import Tenant
+from lorasafe.comfyui.internals.loaded_models import LoadedData
 from lorasafe.engine.branch import Stack
 
 _ATTRIBUTE = "lorasafe_kept_factors"
@@ -18,11 +18,11 @@ def keep(base: Any, device: torch.device, stacks: Mapping[str, Stack]) -> None:
     inherit(base, {})  # Frees the factors of any run that a sampler made in the middle of this one.
     kept = {path: stack.kept() for path, stack in stacks.items() if stack.groups}
     if size := sum(factors.nbytes() for factors in kept.values()):
-        vars(base)[_ATTRIBUTE] = Tenant(kept, size, device)
+        vars(base)[_ATTRIBUTE] = LoadedData(kept, size, device)
 
 
 def inherit(base: Any, stacks: Mapping[str, Stack]) -> int:
     """Gives each unchanged stack its factors, and frees the rest. Returns how many bytes are already in place."""
-    tenant = vars(base).pop(_ATTRIBUTE, None)
-    kept = tenant.leave() if tenant else {}
+    loaded = vars(base).pop(_ATTRIBUTE, None)
+    kept = loaded.leave() if loaded else {}
     return sum(factors.nbytes() for path, factors in kept.items() if path in stacks and stacks[path].inherit(factors))

@@ -17,7 +17,7 @@ from comfy.model_patcher import ModelPatcher
 from torch import nn
 
 from lorasafe import _native
-from lorasafe.comfyui.lora.adapters import host_patch, replaces, widened_shape
+from lorasafe.comfyui.lora.adapters import comfy_patch, replaces, widened_shape
 
 DENOISER = "diffusion_model."
 TENSOR_LIKE = (torch.Tensor, int, float)
@@ -128,7 +128,7 @@ def _fit(file: _native.LoraFile, anyway: bool, denoiser: Target, text: Target | 
         own = rounds[patch.text]
         if not own or place in own[-1]:
             own.append({})
-        own[-1][place] = host_patch(patch, target.shapes[patch.key], loaded_keys)
+        own[-1][place] = comfy_patch(patch, target.shapes[patch.key], loaded_keys)
     own_patches = [item for patches in rounds[False] for item in patches.items()]
     grown = {key: shape for key, patch in own_patches if (shape := widened_shape(patch))}
     replaced = frozenset(key if isinstance(key, str) else key[0] for key, patch in own_patches if replaces(patch))

@@ -8,7 +8,8 @@ from typing import Any
 from comfy.patcher_extension import WrappersMP
 from comfy.quant_ops import QuantizedTensor
 
-from lorasafe.comfyui.host.clones import unpatched_module
+from lorasafe.comfyui.internals.clones import unpatched_module
+from lorasafe.comfyui.internals.protocols import Patcher
 from lorasafe.comfyui.lora import ranges, tables
 from lorasafe.report import Report
 
@@ -23,11 +24,11 @@ def layer_of(key: str) -> str:
     return path or name
 
 
-def is_compiled_by_another_node(patcher: Any) -> bool:
+def is_compiled_by_another_node(patcher: Patcher) -> bool:
     return bool(patcher.get_wrappers(WrappersMP.APPLY_MODEL, "torch.compile"))
 
 
-def count_loras(patcher: Any, acts: Callable[[Any], bool] = bool) -> int:
+def count_loras(patcher: Patcher, acts: Callable[[Any], bool] = bool) -> int:
     """How many files have a patch whose strength is not zero, and `acts`."""
     by_key = (patcher.patches, *patcher.hook_patches.values())
     every = (patch for group in by_key for patches in group.values() for patch in patches)
@@ -35,7 +36,7 @@ def count_loras(patcher: Any, acts: Callable[[Any], bool] = bool) -> int:
     return len({id(it[1].loaded_keys) for it in every if it[0] and acts(it[0]) and hasattr(it[1], "loaded_keys")})
 
 
-def report_all_merged(patcher: Any, report: Report, reason: str, hooks: bool = True) -> None:
+def report_all_merged(patcher: Patcher, report: Report, reason: str, hooks: bool = True) -> None:
     """Reports every patch of `patcher` as merged by ComfyUI, and with `hooks`, those of its hooks too."""
     for key, patches in patcher.patches.items():
         if tables.is_table(patcher, key) and not tables.own_patches(patches):
@@ -47,7 +48,7 @@ def report_all_merged(patcher: Any, report: Report, reason: str, hooks: bool = T
         report.add(report.merged, reason, layer_of(key))
 
 
-def report_skipped(patcher: Any, report: Report, keys: Iterable[str]) -> None:
+def report_skipped(patcher: Patcher, report: Report, keys: Iterable[str]) -> None:
     """Reports the patches that ComfyUI skipped: `keys`, and the last run's if its merged weights were used again."""
     base, merged = patcher.model, set().union(*report.merged.values())
     loaded, earlier = vars(base).pop(_SKIPPED, (None, ()))
@@ -63,7 +64,7 @@ def report_skipped(patcher: Any, report: Report, keys: Iterable[str]) -> None:
             report.merged = {reason: rest for reason, paths in report.merged.items() if (rest := paths - {path})}
 
 
-def report_rounding(patcher: Any, report: Report) -> None:
+def report_rounding(patcher: Patcher, report: Report) -> None:
     """Warns if any merged layer is stored in 8 bits or fewer."""
     paths = set().union(*(paths for reason, paths in report.merged.items() if reason != Report.READ_DIRECTLY))
     report.rounded &= report.merged.get(
@@ -72,7 +73,7 @@ def report_rounding(patcher: Any, report: Report) -> None:
     report.rounded |= {path for path in paths if merging_rounds(patcher, PREFIX + path)}
 
 
-def merging_rounds(patcher: Any, path: str) -> bool:
+def merging_rounds(patcher: Patcher, path: str) -> bool:
     """Whether merging rounds to 8 bits or fewer. GGUF layers and our loaders' do not: they patch at each use."""
     module = unpatched_module(patcher, path)
     if module is None or getattr(module, "format", None) is not None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from lorasafe.comfyui.internals.protocols import Patcher
+
 
 class SlotStrength(float):
     """A strength for `add_patches` that holds from `start` to `end`, in ComfyUI's percent of sampling.
@@ -43,7 +45,7 @@ def slot_strengths(patches: Sequence[Any]) -> Iterator[SlotStrength]:
         yield from slot_strengths(of_other_model(patch))
 
 
-def of_patcher(patcher: Any) -> Iterator[SlotStrength]:
+def of_patcher(patcher: Patcher) -> Iterator[SlotStrength]:
     return (strength for patches in patcher.patches.values() for strength in slot_strengths(patches))
 
 

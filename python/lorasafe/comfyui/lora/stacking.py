@@ -6,7 +6,8 @@ import logging
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from lorasafe.comfyui.host import attention_choices, stacked_heads
+from lorasafe.comfyui.internals import attention_choices, stacked_heads
+from lorasafe.comfyui.internals.protocols import Patcher
 from lorasafe.comfyui.lora import block_weights, lora_files
 from lorasafe.comfyui.lora.block_weights import Rule
 from lorasafe.comfyui.lora.lora_files import DENOISER, Fitted
@@ -117,7 +118,7 @@ def _by_multiplier(
         yield from groups.items()
 
 
-def _text_rounding(patcher: Any, file: Fitted) -> list[str]:
+def _text_rounding(patcher: Patcher, file: Fitted) -> list[str]:
     """Text encoders have no branches: ComfyUI merges their patches, as it does for its own loader."""
     keys = (place if isinstance(place, str) else place[0] for patches in file.text for place in patches)
     if any(merging_rounds(patcher, key.rpartition(".")[0]) for key in keys):

@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from lorasafe.comfyui.host.clones import unpatched_module
-from lorasafe.comfyui.host.merges import merge_ignored
+from lorasafe.comfyui.internals.clones import unpatched_module
+from lorasafe.comfyui.internals.merges import merge_ignored
+from lorasafe.comfyui.internals.protocols import Patcher
 from lorasafe.comfyui.lora.ranges import SlotStrength, of_other_model
 
 IGNORED = "ComfyUI's loaders never apply a patch on a block's own table; load the file with the stack node"
@@ -21,7 +22,7 @@ def has_layers(module: Any) -> bool:
     return any(next(child.parameters(), None) is not None for child in module.children())
 
 
-def is_table(patcher: Any, key: str) -> bool:
+def is_table(patcher: Patcher, key: str) -> bool:
     path, _, name = key.rpartition(".")
     module = unpatched_module(patcher, path) if path else None
     return module is not None and (name in module._buffers or has_layers(module))
@@ -44,7 +45,7 @@ def has_ignored_lora(patches: Sequence[Any]) -> bool:
     return any(not isinstance(patch[0], SlotStrength) and not isinstance(patch[1], list) for patch in patches)
 
 
-def merge(patcher: Any) -> None:
+def merge(patcher: Patcher) -> None:
     """Merges the stack node's patches into the tables of the model that `patcher` has just loaded."""
     for key, patches in patcher.patches.items():
         if is_table(patcher, key) and (own := own_patches(patches)):

@@ -13,8 +13,9 @@ import torch
 from comfy.patcher_extension import CallbacksMP
 
 from lorasafe import _native
-from lorasafe.comfyui.host.allocations import lasting_allocations
-from lorasafe.comfyui.host.layer_calls import BYPASS_INJECTION
+from lorasafe.comfyui.internals.allocations import lasting_allocations
+from lorasafe.comfyui.internals.layer_calls import BYPASS_INJECTION
+from lorasafe.comfyui.internals.protocols import Patcher
 from lorasafe.comfyui.lora import describing, ranges, tables
 from lorasafe.comfyui.lora.adapters import MergedAdapter, widened_shape
 from lorasafe.comfyui.lora.folding import Fold
@@ -49,19 +50,19 @@ class Merge(NamedTuple):
 
 @dataclass
 class Taken:
-    """One run's patches, split into those that we apply and those that are left to the host."""
+    """One run's patches, split into those that we apply and those that are left to ComfyUI."""
 
     stacks: dict[str, Stack] = field(default_factory=dict)
     """The branch and the fold of each linear layer, by its path."""
     widened: dict[str, int] = field(default_factory=dict)
     """The new number of inputs of each layer that a fold widens, as a control LoRA does."""
-    vectors: dict[str, list[Switched]] = field(default_factory=dict)
+    parameters: dict[str, list[Switched]] = field(default_factory=dict)
     """The patches of biases, norms and other small parameters, by parameter."""
-    vector_values: int = 0
+    parameter_values: int = 0
     switches: dict[str, set[Hashable]] = field(default_factory=dict)
     """Those of our patches, by layer."""
     remaining: dict[str, list[Any]] = field(default_factory=dict)
-    """What the host is left to merge at the first step, by key. A list that is left whole is the patcher's own."""
+    """What ComfyUI is left to merge at the first step, by key. A list that is left whole is the patcher's own."""
     ranged_merges: dict[Hashable, dict[str, Merge]] = field(default_factory=dict)
     """By range, the parameters that ComfyUI must merge again when sampling enters or leaves it."""
     remaining_hooks: dict[Any, dict[str, list[Any]]] = field(default_factory=dict)
@@ -70,10 +71,10 @@ class Taken:
 
     @property
     def has_patches(self) -> bool:
-        return bool(self.stacks or self.vectors)
+        return bool(self.stacks or self.parameters)
 
-    def leaves_all(self, patcher: Any) -> bool:
-        """Whether we took nothing, so that the run needs no twin."""
+    def leaves_all(self, patcher: Patcher) -> bool:
+        """Whether we took nothing, so that the run needs no clone."""
         whole = all(self.remaining.get(key) is patches for key, patches in patcher.patches.items())
         return whole and all(len(self.remaining_hooks[hook]) == len(own) for hook, own in patcher.hook_patches.items())
 
@@ -81,11 +82,13 @@ class Taken:
         """The most that we hold on a device at once, with factors in `dtype` or else as stored."""
         sizes = [(stack, dtype or stack.stored_dtype) for stack in self.stacks.values()]
         scratch = max((stack.scratch_bytes(kept) for stack, kept in sizes), default=0)
-        vectors = self.vector_values * torch.float32.itemsize
-        return scratch + vectors + sum(stack.resident_bytes(kept) for stack, kept in sizes)
+        parameters = self.parameter_values * torch.float32.itemsize
+        return scratch + parameters + sum(stack.resident_bytes(kept) for stack, kept in sizes)
 
 
-def take(patcher: Any, policy: Policy, schedule: Schedule, report: Report, own_key: str, obstacle: str | None) -> Taken:
+def take(
+    patcher: Patcher, policy: Policy, schedule: Schedule, report: Report, own_key: str, obstacle: str | None
+) -> Taken:
     """Splits the patches of `patcher`, which is not changed. With an `obstacle`, all are left to ComfyUI.
 
     `own_key` tells our own callbacks from other nodes'.
@@ -110,9 +113,9 @@ def take(patcher: Any, policy: Policy, schedule: Schedule, report: Report, own_k
 
 
 class _Sorter:
-    """Sorts the patches of one parameter after another into the host's and ours."""
+    """Sorts the patches of one parameter after another into ComfyUI's and ours."""
 
-    def __init__(self, patcher: Any, run: dict[str, Any], schedule: Schedule, report: Report) -> None:
+    def __init__(self, patcher: Patcher, run: dict[str, Any], schedule: Schedule, report: Report) -> None:
         self._patcher, self._run, self._schedule, self._report = patcher, run, schedule, report
         self.taken = Taken(remaining_hooks={hook: {} for hook in patcher.hook_patches})
         self.folded = Counter[str]()
@@ -130,7 +133,7 @@ class _Sorter:
         stack |= {"patches": described[: len(own)], "later": described[len(own) :]}
         outcome = json.loads(_native.combine_stack(json.dumps(stack)))
 
-        self._leave(key, [own[index] for index in outcome["host"]], outcome["reason"], outcome["as_one"])
+        self._leave(key, [own[index] for index in outcome["merged"]], outcome["reason"], outcome["as_one"])
         if outcome["hooks_reason"]:
             self._leave_hooks(key, later, outcome["hooks_reason"])
         if outcome["misfits"]:
@@ -160,8 +163,8 @@ class _Sorter:
             self.taken.remaining[key] = first
         if any(schedule.may_act(switch) for _, switch in patches):
             self._report.add(self._report.merged, reason, layer_of(key))
-        for window in filter(None, map(schedule.switch, ranges.slot_strengths(left))):
-            self.taken.ranged_merges.setdefault(window, {})[key] = merge
+        for sigma_range in filter(None, map(schedule.switch, ranges.slot_strengths(left))):
+            self.taken.ranged_merges.setdefault(sigma_range, {})[key] = merge
 
     def _leave_hooks(self, key: str, patches: list[Switched], reason: str) -> None:
         for patch, hook in patches:
@@ -179,8 +182,8 @@ class _Sorter:
         switches = {patch.switch for patch in fold} | {term.switch for group in groups for term in group.terms}
         taken.switches.setdefault(path, set()).update(switches)
         if facts["inputs"] is None and fold:
-            taken.vectors[key.removeprefix(PREFIX)] = fold
-            taken.vector_values += facts["outputs"]
+            taken.parameters[key.removeprefix(PREFIX)] = fold
+            taken.parameter_values += facts["outputs"]
         elif fold or groups:
             shape, widens = (facts["outputs"], outcome["widened"] or facts["inputs"]), bool(outcome["widened"])
             if widens:

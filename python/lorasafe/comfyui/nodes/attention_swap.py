@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from lorasafe.comfyui.host.clones import clone_whole
+from lorasafe.comfyui.internals.clones import clone_whole
 from lorasafe.comfyui.nodes import CATEGORY
 
 _TOOLTIP = (

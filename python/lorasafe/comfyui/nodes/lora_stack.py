@@ -8,7 +8,8 @@ from typing import Any
 import folder_paths
 
 from lorasafe import native
-from lorasafe.comfyui.host import editor, validation
+from lorasafe.comfyui.internals import editor, validation
+from lorasafe.comfyui.internals.protocols import Patcher
 from lorasafe.comfyui.lora import slots
 from lorasafe.comfyui.lora.slots import EMPTY, SLOT_LIKE, STRENGTH_LIMIT, InputError
 from lorasafe.comfyui.nodes import CATEGORY
@@ -142,7 +143,7 @@ class LoRAStack:
         return stack.model, stack.clip, "\n".join(stack.lines)
 
 
-def _with_mode(clone: Any, lora_mode: str, node: str | None) -> Any:
+def _with_mode(clone: Patcher, lora_mode: str, node: str | None) -> Any:
     """Has runs of `clone` apply its LoRAs in this mode. `auto` keeps the choice of a stack node upstream."""
     from lorasafe.comfyui.sampling import session
     from lorasafe.comfyui.sampling.request import request

@@ -8,7 +8,7 @@ from typing import Any
 import folder_paths
 
 from lorasafe import native
-from lorasafe.comfyui.host import editor
+from lorasafe.comfyui.internals import editor
 from lorasafe.comfyui.nodes import CATEGORY
 
 WEIGHTS = (

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lorasafe.comfyui.host import bypass
-from lorasafe.comfyui.host.places import can_stream, placed_dtype, stored_bytes
+from lorasafe.comfyui.internals import bypass
+from lorasafe.comfyui.internals.placed_patcher import Placed
+from lorasafe.comfyui.internals.places import can_stream, placed_dtype, stored_bytes
 from lorasafe.engine.placement.streaming import parts
 from lorasafe.engine.tensors import PLAIN_TENSORS
 
 
 def describe(
-    patcher: Any, root: str, compute: torch.dtype, stacks: Mapping[str, Mapping[str, int]]
+    patcher: Placed, root: str, compute: torch.dtype, stacks: Mapping[str, Mapping[str, int]]
 ) -> Iterator[dict[str, Any]]:
     """The parameters under the module `root`, named from there. `stacks` has what LoRAs add, by layer."""
     patched = {*patcher.patches, *patcher.weight_wrapper_patches}.union(*patcher.hook_patches.values())

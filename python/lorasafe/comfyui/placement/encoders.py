@@ -15,10 +15,10 @@ from comfy.sd import CLIP
 from torch import nn
 
 from lorasafe import _native
-from lorasafe.comfyui.host import methods
-from lorasafe.comfyui.host.placed_patcher import Placed, placed, residency
-from lorasafe.comfyui.host.places import RAM, Layout
-from lorasafe.comfyui.host.swaps import cover
+from lorasafe.comfyui.internals import methods
+from lorasafe.comfyui.internals.placed_patcher import Placed, placed, residency
+from lorasafe.comfyui.internals.places import RAM, Layout
+from lorasafe.comfyui.internals.swaps import install
 from lorasafe.comfyui.placement.description import describe
 from lorasafe.comfyui.placement.hardware import NODE, Budgets, blaming, workspace_bytes
 from lorasafe.engine.placement import plan_encoders
@@ -88,7 +88,7 @@ def _plan(patcher: Placed, devices: dict[str, torch.device], tokens: Any, more: 
             plan = plan_encoders(tensors, work, budget, available)
         logging.info("LoRA-Safe Compile: text encoders\n%s", plan.table)
         layout.add(plan.shares[0], device, budget.bytes)
-        tables += plan.on_host
+        tables += plan.in_ram
     layout.places |= dict.fromkeys(tables, (RAM, False))
     return layout, tables
 
@@ -100,7 +100,7 @@ def _route(
     stops = []
     for name in names:
         encoder: Any = model.get_submodule(name)
-        cover(undo, encoder, methods.PROCESS_TOKENS, _on(device, encoder.process_tokens))
+        install(undo, encoder, methods.PROCESS_TOKENS, _on(device, encoder.process_tokens))
         stops.append(Stop(encoder.get_submodule("transformer"), device))
         inside = [path for path in layout.places if path.startswith(f"{name}.")]
         stops += [layout.stop(model, path) for path in inside if path in tables or layout.places[path][1]]

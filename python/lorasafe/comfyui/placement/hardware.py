@@ -9,9 +9,9 @@ import comfy.model_management as management
 import torch
 
 from lorasafe import _native
-from lorasafe.comfyui.host.editor import PlacementInputError
-from lorasafe.comfyui.host.places import RAM
-from lorasafe.comfyui.host.tenants import reclaimable_bytes
+from lorasafe.comfyui.internals.editor import PlacementInputError
+from lorasafe.comfyui.internals.loaded_models import reclaimable_bytes
+from lorasafe.comfyui.internals.places import RAM
 from lorasafe.engine.placement import Budget
 
 NODE = "Placement (LoRA-Safe)"

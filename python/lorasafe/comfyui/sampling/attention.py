@@ -12,7 +12,8 @@ from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
 from lorasafe import report
-from lorasafe.comfyui.host.named_attention import named_attention
+from lorasafe.comfyui.internals.named_attention import named_attention
+from lorasafe.comfyui.internals.protocols import Patcher
 from lorasafe.comfyui.sampling import session
 from lorasafe.engine.attention.choice import Attention, choose
 
@@ -28,7 +29,7 @@ _UNDERSTOOD = {
 }
 
 
-def attach(clone: Any, name: str, node: str | None) -> None:
+def attach(clone: Patcher, name: str, node: str | None) -> None:
     """A later swap is asked first, and an earlier one is its previous attention."""
     earlier = [each for wrapper in clone.get_wrappers(WrappersMP.APPLY_MODEL, KEY) for each in wrapper.args[0]]
     clone.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, KEY)
@@ -64,10 +65,14 @@ def _apply_model(names: tuple[str, ...], executor: Any, *args: Any, **kwargs: An
 
 @torch.compiler.disable
 def _override(
-    names: tuple[str, ...], other: Callable[..., Tensor] | None, host: Callable[..., Tensor], *args: Any, **kwargs: Any
+    names: tuple[str, ...],
+    other: Callable[..., Tensor] | None,
+    original: Callable[..., Tensor],
+    *args: Any,
+    **kwargs: Any,
 ) -> Tensor:
-    """Another node's override may change the maths, so it keeps the call, and finds us in the host's place."""
-    options, attend, reached = kwargs["transformer_options"], host, False
+    """Another node's override may change the maths, so it keeps the call, and finds us in ComfyUI's place."""
+    options, attend, reached = kwargs["transformer_options"], original, False
     for name in names:
         attend = functools.partial(_attend, name, attend, options)
     if other is None:
@@ -106,7 +111,7 @@ def _swapped(
     skip_output_reshape: bool = False,
     **extras: Any,
 ) -> Tensor | str:
-    """Takes the arguments of the host's attention functions. Returns their result, or why it cannot."""
+    """Takes the arguments of ComfyUI's attention functions. Returns their result, or why it cannot."""
     if unknown := extras.keys() - _UNDERSTOOD:
         return f"{name} does not know the argument {min(unknown)}"
     if any(tensor.ndim != (4 if skip_reshape else 3) for tensor in (q, k, v)):

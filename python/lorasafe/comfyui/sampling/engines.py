@@ -10,7 +10,7 @@ import torch
 
 from lorasafe import native
 from lorasafe.comfyui import families
-from lorasafe.comfyui.host.clones import clone_whole
+from lorasafe.comfyui.internals.clones import clone_whole
 from lorasafe.comfyui.sampling import session
 from lorasafe.comfyui.sampling.request import request
 from lorasafe.settings import CHOICES, CompileSettings

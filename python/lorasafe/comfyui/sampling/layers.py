@@ -15,38 +15,39 @@ import torch
 from lorasafe.comfyui.fused import inspection
 from lorasafe.comfyui.fused.context import Context
 from lorasafe.comfyui.fused.leaves import IsFaster, LeafRunner, LeafRunners
-from lorasafe.comfyui.host.layer_calls import FORCE_FORWARD, innermost_forward
-from lorasafe.comfyui.host.swaps import cover, restore
-from lorasafe.comfyui.lora.exposure import Copies, Exposure
+from lorasafe.comfyui.internals.layer_calls import FORCE_FORWARD, innermost_forward
+from lorasafe.comfyui.internals.protocols import Patcher
+from lorasafe.comfyui.internals.swaps import install, restore
+from lorasafe.comfyui.lora.parameters import PatchedParameter
 from lorasafe.comfyui.lora.takeover import Taken
-from lorasafe.comfyui.lora.vectors import Vector
+from lorasafe.comfyui.lora.weight_proxy import Copies, WeightProxy
 from lorasafe.comfyui.weights.layouts import raise_if_faulty
-from lorasafe.engine.branch import Levels
+from lorasafe.engine.branch import Multipliers
 from lorasafe.report import Report
 
 
-def compute_dtype(patcher: Any) -> torch.dtype:
+def compute_dtype(patcher: Patcher) -> torch.dtype:
     dtype: torch.dtype = patcher.get_model_object("manual_cast_dtype") or patcher.model_dtype()
     return dtype
 
 
 class Layers:
-    """The patches act between `show` and `hide`. Otherwise the layers compute what their stored weights say."""
+    """The patches act between `install` and `uninstall`. Otherwise the layers compute what their stored weights say."""
 
-    def __init__(self, patcher: Any, taken: Taken, context: Context, is_faster: IsFaster, native: bool) -> None:
-        """`patcher` has loaded its model. Without `native`, every matmul is the host's."""
+    def __init__(self, patcher: Patcher, taken: Taken, context: Context, is_faster: IsFaster, native: bool) -> None:
+        """`patcher` has loaded its model. Without `native`, every matmul is ComfyUI's."""
         model, self._report, self._widened = patcher.model.diffusion_model, context.report, taken.widened
         self._model, self._patcher, self._native = model, patcher, native
         self._dynamic = getattr(patcher, "is_dynamic", bool)()
         self._undo = ExitStack()
         self._swaps: list[tuple[dict[str, Any], str, LeafRunner, Any]] = []
         self._copies = Copies()
-        self._levels: Levels | None = None
-        self._shown = False
+        self._multipliers: Multipliers | None = None
+        self._installed = False
         self.runners = LeafRunners(context, is_faster)
         self.called: list[LeafRunner] = []
         """The leaves that need our `forward` when code other than a region calls them."""
-        self.exposures: dict[str, Exposure] = {}
+        self.proxies: dict[str, WeightProxy] = {}
         for path, stack in taken.stacks.items():
             leaf = self._add(path)
             if leaf is None or leaf.stack:
@@ -56,18 +57,20 @@ class Layers:
                 )
             leaf.stack = stack
         compute = compute_dtype(patcher)
-        self._vectors = [Vector(model, key, patches, compute, self._dynamic) for key, patches in taken.vectors.items()]
+        self._parameters = [
+            PatchedParameter(model, key, patches, compute, self._dynamic) for key, patches in taken.parameters.items()
+        ]
 
-    def install(self, others: Iterable[str]) -> None:
+    def wrap_forwards(self, others: Iterable[str]) -> None:
         """Puts our `forward` on each layer that has patches, and on those at the paths in `others`."""
         for leaf in self.called:
             assert leaf.stack is not None
-            cover(self._undo, leaf.module, FORCE_FORWARD, True)
+            install(self._undo, leaf.module, FORCE_FORWARD, True)
             inputs = self._widened.get(leaf.path, leaf.module.in_features)
-            exposure = Exposure(leaf.path, leaf.module, leaf.layout, leaf.stack, inputs, self._copies, self._was_read)
-            leaf.base_weight = self.exposures[leaf.path] = exposure
+            proxy = WeightProxy(leaf.path, leaf.module, leaf.layout, leaf.stack, inputs, self._copies, self._was_read)
+            leaf.base_weight = self.proxies[leaf.path] = proxy
         for path in others:
-            if path not in self.exposures:
+            if path not in self.proxies:
                 self._add(path)
         self.refresh()
 
@@ -77,33 +80,33 @@ class Layers:
             if leaf.module.__dict__.get("forward") is not leaf:
                 self._take_forward(leaf)
 
-    def show(self, levels: Levels) -> None:
-        if self._shown and levels == self._levels:
+    def install(self, multipliers: Multipliers) -> None:
+        if self._installed and multipliers == self._multipliers:
             return
-        self.set_levels(levels)
-        was_shown, self._shown = self._shown, True
-        for vector in self._vectors:
-            vector.show(levels)
-        if not was_shown:
-            for exposure in self.exposures.values():
-                exposure.show(self._dynamic)
+        self.set_multipliers(multipliers)
+        was_installed, self._installed = self._installed, True
+        for parameter in self._parameters:
+            parameter.install(multipliers)
+        if not was_installed:
+            for proxy in self.proxies.values():
+                proxy.install(self._dynamic)
             for leaf in self.called:
                 leaf.active = True
 
-    def set_levels(self, levels: Levels) -> None:
-        if levels != self._levels:
-            self._levels = levels
+    def set_multipliers(self, multipliers: Multipliers) -> None:
+        if multipliers != self._multipliers:
+            self._multipliers = multipliers
             self._copies.clear()
             for leaf in self.called:
                 if leaf.stack:
-                    leaf.stack.set_levels(levels)
+                    leaf.stack.set_multipliers(multipliers)
 
-    def hide(self) -> None:
-        if self._shown:
-            self._shown = False
+    def uninstall(self) -> None:
+        if self._installed:
+            self._installed = False
             self._copies.clear()
-            for part in (*self._vectors, *self.exposures.values()):
-                part.hide()  # type: ignore[attr-defined]
+            for part in (*self._parameters, *self.proxies.values()):
+                part.uninstall()  # type: ignore[attr-defined]
             for leaf in self.called:
                 leaf.active = False
 
@@ -121,19 +124,19 @@ class Layers:
 
     def close(self) -> None:
         """Also breaks reference cycles, so that factors and the model are freed without waiting for the collector."""
-        self.hide()
+        self.uninstall()
         for swap in reversed(self._swaps):
             restore(*swap)
         self._undo.close()
-        for exposure in self.exposures.values():
-            exposure.close()
+        for proxy in self.proxies.values():
+            proxy.close()
         self.runners.close()
-        self.called, self.exposures, self._vectors, self._swaps = [], {}, [], []
+        self.called, self.proxies, self._parameters, self._swaps = [], {}, [], []
 
     def _add(self, path: str) -> LeafRunner | None:
         leaf = self.runners.find(path, self._model.get_submodule(path))
         if leaf:
-            leaf.may_be_native, leaf.on_host_error = self._native, self._explain
+            leaf.may_be_native, leaf.on_comfy_error = self._native, self._explain
             self.called.append(leaf)
         return leaf
 

@@ -15,10 +15,11 @@ from lorasafe.comfyui.fused.blocks import BlockRunners
 from lorasafe.comfyui.fused.context import Context
 from lorasafe.comfyui.fused.family import Family
 from lorasafe.comfyui.fused.runner import BlockRunner
-from lorasafe.comfyui.host import caches, methods, patcher_calls
-from lorasafe.comfyui.host.swaps import cover, restore
+from lorasafe.comfyui.internals import caches, methods, patcher_calls
+from lorasafe.comfyui.internals.protocols import Patcher
+from lorasafe.comfyui.internals.swaps import install, restore
 from lorasafe.comfyui.lora import merged
-from lorasafe.comfyui.lora.schedule import Schedule, hook_levels
+from lorasafe.comfyui.lora.schedule import Schedule, hook_multipliers
 from lorasafe.comfyui.lora.takeover import Taken
 from lorasafe.comfyui.sampling import unused
 from lorasafe.comfyui.sampling.layers import Layers, compute_dtype
@@ -46,7 +47,7 @@ class ModelRunner:
 
     def __init__(
         self,
-        patcher: Any,
+        patcher: Patcher,
         taken: Taken,
         schedule: Schedule,
         context: Context,
@@ -76,10 +77,10 @@ class ModelRunner:
         self._forward: Any = None
         self._apply_model: Any = None
 
-    def install(self, patcher: Any, on_call: Callable[[], None]) -> None:
+    def install(self, patcher: Patcher, on_call: Callable[[], None]) -> None:
         """Wraps the model's own methods. A wrapper in the options would be lost if another node rewrote those."""
         base, self._on_call = self._base, on_call
-        self._layers.install(self._blocks.called_leaves())
+        self._layers.wrap_forwards(self._blocks.called_leaves())
         if self._traced is None:  # torch.compile would trace the notes.
             self._patched_blocks.watch(self._undo)
         if self._schedule.has_ranges:
@@ -89,7 +90,7 @@ class ModelRunner:
             caches.forget_activations(base, {})
             self._undo.callback(caches.forget_activations, base, {})
         self._apply_model = functools.partial(self._call_model, base.apply_model)
-        cover(self._undo, base, methods.APPLY_MODEL, self._apply_model)
+        install(self._undo, base, methods.APPLY_MODEL, self._apply_model)
         if self._context.settings:
             self._forward = self._cover_forward(self._undo)
         self._settle()
@@ -105,9 +106,9 @@ class ModelRunner:
             return self._called(functools.partial(call, *args, **kwargs), args[1], options)
 
     @contextmanager
-    def uninstalled(self, patcher: Any, method: str) -> Iterator[None]:
+    def uninstalled(self, patcher: Patcher, method: str) -> Iterator[None]:
         """Surrounds a patcher's work on the model, which must see the stored weights and nothing of ours."""
-        self._layers.hide()
+        self._layers.uninstall()
         try:
             with self._ownership.patcher_at_work(patcher, method):
                 yield
@@ -128,7 +129,7 @@ class ModelRunner:
         """Each layer whose LoRAs should have acted and may have been lost, with the remedy."""
         idle = [] if self._ownership.was_reloaded() else self._patched_blocks.unused(self._layers.used())
         acted = (path for path in idle if self._schedule.any_was_on(self._taken.switches[path]))
-        return {path: unused.remedy(self._layers.exposures[path].streams) for path in acted}
+        return {path: unused.remedy(self._layers.proxies[path].streams) for path in acted}
 
     def close(self) -> None:
         self._ownership.end()
@@ -148,13 +149,13 @@ class ModelRunner:
         layers, owner = self._layers, self._ownership.owner()
         if owner.is_sampled:
             if (other := _installed.setdefault(id(self._base), layers)) is not layers:
-                other.hide()
+                other.uninstall()
                 _installed[id(self._base)] = layers
-            own = self._schedule.levels() if owner is Owner.RUN else {}
-            layers.show({**own, **hook_levels(self._base.current_patcher)})
+            own = self._schedule.multipliers() if owner is Owner.RUN else {}
+            layers.install({**own, **hook_multipliers(self._base.current_patcher)})
         else:
-            layers.hide()
-            layers.set_levels({})
+            layers.uninstall()
+            layers.set_multipliers({})
         for runner in self._running_blocks:
             runner.active = owner is Owner.RUN
         if self._traced:
@@ -192,7 +193,7 @@ class ModelRunner:
     def _cover_forward(self, undo: ExitStack) -> Any:
         model = self._base.diffusion_model
         forward = functools.partial(self._with_block_runners, model.forward)
-        cover(undo, model, "forward", forward)
+        install(undo, model, "forward", forward)
         return forward
 
     def _with_block_runners(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

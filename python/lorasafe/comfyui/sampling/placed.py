@@ -18,11 +18,11 @@ from lorasafe import report
 from lorasafe.comfyui import families
 from lorasafe.comfyui.fused.family import Family
 from lorasafe.comfyui.fused.footprint import Footprint, planner_model
-from lorasafe.comfyui.host import batching, bypass, methods, second_models
-from lorasafe.comfyui.host.editor import PlacementInputError
-from lorasafe.comfyui.host.placed_patcher import Placed, placed
-from lorasafe.comfyui.host.places import Layout
-from lorasafe.comfyui.host.swaps import cover
+from lorasafe.comfyui.internals import batching, bypass, methods, second_models
+from lorasafe.comfyui.internals.editor import PlacementInputError
+from lorasafe.comfyui.internals.placed_patcher import Placed, placed
+from lorasafe.comfyui.internals.places import Layout
+from lorasafe.comfyui.internals.swaps import install
 from lorasafe.comfyui.placement.description import describe
 from lorasafe.comfyui.placement.hardware import NODE, Budgets, blaming, workspace_bytes
 from lorasafe.comfyui.sampling import run as runs
@@ -58,6 +58,7 @@ def place_model(model: ModelPatcher, budgets: Budgets, node: str | None) -> Mode
     _family(model)
     clone = placed(model, budgets, budgets.devices[0])
     session.attach(clone, node=node, topic="placement")
+    clone.set_attachments(session.AS_SECOND_MODEL, _run_unplanned)
     for kind, wrapper in ((WrappersMP.OUTER_SAMPLE, _outer_sample), (WrappersMP.PREPARE_SAMPLING, _prepare_sampling)):
         clone.remove_wrappers_with_key(kind, KEY)
         clone.add_wrapper_with_key(kind, KEY, wrapper)
@@ -81,7 +82,7 @@ class _Sampling(NamedTuple):
     undo: ExitStack
     guider: Any
     latent_shapes: Any
-    """Of a model with several latents, which the sampler packs into one. The oldest hosts do not say."""
+    """Of a model with several latents, which the sampler packs into one. The oldest ComfyUI versions do not say."""
     noise_mask: torch.Tensor | None
 
 
@@ -94,7 +95,7 @@ def _outer_sample(executor: Any, *args: Any, **kwargs: Any) -> Any:
         return executor(*args, **kwargs)
 
 
-def _prepare_sampling(executor: Any, patcher: Any, shape: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
+def _prepare_sampling(executor: Any, patcher: ModelPatcher, shape: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
     """Comes after LoRAs have been taken over as branches, and before anything is loaded."""
     model_options = kwargs.get("model_options") or args[0]
     options = model_options["transformer_options"]
@@ -164,7 +165,7 @@ def _prepare_sampling(executor: Any, patcher: Any, shape: Any, conds: Any, *args
     return prepared
 
 
-def run_unplanned(undo: ExitStack, guider: Any, patcher: Placed, running: report.Report) -> None:
+def _run_unplanned(undo: ExitStack, guider: Any, patcher: Placed, running: report.Report) -> None:
     """Until `undo` closes, `patcher` runs as the guider's second model, and leaves the device to the main one."""
     running.warn(UNPLANNED)
     patcher.follow(Layout({"": (patcher.load_device, True)}))
@@ -268,5 +269,5 @@ def _route(undo: ExitStack, patcher: Placed, layout: Layout) -> None:
         with patcher.running() if base.current_patcher is patcher else nullcontext():
             return extra_conds(**given)
 
-    cover(undo, base, methods.INNER_APPLY_MODEL, call)
-    cover(undo, base, methods.EXTRA_CONDS, functools.partial(prepare_prompt, base.extra_conds))
+    install(undo, base, methods.INNER_APPLY_MODEL, call)
+    install(undo, base, methods.EXTRA_CONDS, functools.partial(prepare_prompt, base.extra_conds))

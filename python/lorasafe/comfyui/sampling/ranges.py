@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from lorasafe.comfyui.host import caches
-from lorasafe.comfyui.host.twin import load_again
+from lorasafe.comfyui.internals import caches
+from lorasafe.comfyui.internals.protocols import Patcher
+from lorasafe.comfyui.internals.run_clone import load_again
 from lorasafe.comfyui.lora.ranges import slot_strengths
-from lorasafe.comfyui.lora.schedule import Schedule, Window
+from lorasafe.comfyui.lora.schedule import Schedule, SigmaRange
 from lorasafe.comfyui.lora.takeover import Taken
 from lorasafe.comfyui.sampling.layers import Layers
 from lorasafe.report import Report
@@ -23,7 +24,7 @@ RELOADED = "ComfyUI merges some of a slot's layers, so it loaded the model again
 
 class RangeFollower:
     def __init__(
-        self, undo: ExitStack, patcher: Any, taken: Taken, schedule: Schedule, layers: Layers, report: Report
+        self, undo: ExitStack, patcher: Patcher, taken: Taken, schedule: Schedule, layers: Layers, report: Report
     ) -> None:
         self._patcher, self._taken, self._schedule = patcher, taken, schedule
         self._layers, self._report = layers, report
@@ -42,7 +43,9 @@ class RangeFollower:
         changed, self._made_with = self._made_with ^ self._schedule.current, self._schedule.current
         if not changed:
             return
-        merges = {key: it for window in changed for key, it in self._taken.ranged_merges.get(window, {}).items()}
+        merges = {
+            key: it for sigma_range in changed for key, it in self._taken.ranged_merges.get(sigma_range, {}).items()
+        }
         if merges:
             self._report.add_note(RELOADED)
             load_again(self._patcher, {key: merge.now(self._schedule) for key, merge in merges.items()})
@@ -73,7 +76,7 @@ class RangeFollower:
     def _report_early_layers(self, paths: set[str]) -> None:
         """Other code used these before the first step, and what it made of them cannot be made again."""
         for path in paths:
-            for window in self._taken.switches[path]:
-                if isinstance(window, Window) and self._schedule.is_partial(window):
-                    why = f"{window.slot}, on layers that another node ran before sampling"
+            for sigma_range in self._taken.switches[path]:
+                if isinstance(sigma_range, SigmaRange) and self._schedule.is_partial(sigma_range):
+                    why = f"{sigma_range.slot}, on layers that another node ran before sampling"
                     self._report.add(self._report.unranged, why, path)

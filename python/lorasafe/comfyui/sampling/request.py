@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
+from lorasafe.comfyui.internals.protocols import Patcher
 from lorasafe.settings import CompileSettings
 
 KEY = "lorasafe"
@@ -33,5 +34,5 @@ class Request:
         return self.settings.lora_mode if self.settings and self.settings.lora_mode != "auto" else self.stack_mode
 
 
-def request(patcher: Any) -> Request:
+def request(patcher: Patcher) -> Request:
     return patcher.get_attachment(KEY) or Request()

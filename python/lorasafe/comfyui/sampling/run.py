@@ -17,14 +17,15 @@ import torch
 from comfy.patcher_extension import CallbacksMP, WrappersMP, add_wrapper_with_key
 
 from lorasafe.comfyui.fused.context import Context
-from lorasafe.comfyui.host import methods, patcher_calls, second_models
-from lorasafe.comfyui.host.allocations import count_pauses
-from lorasafe.comfyui.host.clones import unpatched_module
-from lorasafe.comfyui.host.layer_calls import honour_force_forward
-from lorasafe.comfyui.host.merges import explain_hook_failures
-from lorasafe.comfyui.host.second_models import Held
-from lorasafe.comfyui.host.swaps import cover, wrap_first
-from lorasafe.comfyui.host.twin import load_in_place_of, twin
+from lorasafe.comfyui.internals import methods, patcher_calls, second_models
+from lorasafe.comfyui.internals.allocations import count_pauses
+from lorasafe.comfyui.internals.clones import unpatched_module
+from lorasafe.comfyui.internals.layer_calls import honour_force_forward
+from lorasafe.comfyui.internals.merges import explain_hook_failures
+from lorasafe.comfyui.internals.protocols import Patcher
+from lorasafe.comfyui.internals.run_clone import load_in_place_of, run_clone
+from lorasafe.comfyui.internals.second_models import Held
+from lorasafe.comfyui.internals.swaps import install, wrap_first
 from lorasafe.comfyui.lora import kept, merged, ranges, takeover
 from lorasafe.comfyui.lora.schedule import Schedule
 from lorasafe.comfyui.sampling.layers import compute_dtype
@@ -64,7 +65,7 @@ def taken_over(guider: Any, held: Held, given: Mapping[str, Any], asked: Request
     with ExitStack() as undo:
         loaded = patcher
         if not taken.leaves_all(patcher):
-            loaded = undo.enter_context(twin(patcher, taken.remaining, taken.remaining_hooks))
+            loaded = undo.enter_context(run_clone(patcher, taken.remaining, taken.remaining_hooks))
         load_in_place_of(undo, patcher, loaded)
         if taken.hook_reasons:
             explain_hook_failures(undo, loaded, "; ".join(sorted(taken.hook_reasons)))
@@ -86,7 +87,7 @@ def taken_over(guider: Any, held: Held, given: Mapping[str, Any], asked: Request
         kept.keep(patcher.model, patcher.load_device, taken.stacks)
 
 
-def _obstacle(patcher: Any) -> str | None:
+def _obstacle(patcher: Patcher) -> str | None:
     """Why ComfyUI must merge every patch of this run."""
     if getattr(comfy.model_management, "in_training", False):  # A backward pass runs blocks outside any model call.
         return TRAINING
@@ -97,7 +98,7 @@ def _obstacle(patcher: Any) -> str | None:
     return None if same_kind else "another node has replaced diffusion_model"
 
 
-def _gpu(patcher: Any) -> dict[str, int] | None:
+def _gpu(patcher: Patcher) -> dict[str, int] | None:
     """A `Gpu` of `rust/core/src/stack.rs`."""
     if patcher.load_device.type != "cuda" or torch.version.hip is not None:
         return None
@@ -105,7 +106,7 @@ def _gpu(patcher: Any) -> dict[str, int] | None:
     return {"arch": 10 * major + minor, "value_bytes": compute_dtype(patcher).itemsize}
 
 
-def _tokens(patcher: Any, given: Mapping[str, Any]) -> int:
+def _tokens(patcher: Patcher, given: Mapping[str, Any]) -> int:
     """About how many tokens the batch's image or video makes."""
     batch, _, *sides = (given.get("latent_shapes") or [given["noise"].shape])[0]
     patch = getattr(patcher.get_model_object("diffusion_model"), "patch_size", None)
@@ -140,7 +141,7 @@ class Run:
 
     # Loading
 
-    def begin(self, loaded: Any, model_options: dict[str, Any]) -> None:
+    def begin(self, loaded: Patcher, model_options: dict[str, Any]) -> None:
         """Has ComfyUI tell this run when `loaded` is ready, when a step begins and when the model is called."""
         # The callback comes after loading, once for each GPU's model, with the object patches in place.
         loaded.add_callback_with_key(CallbacksMP.ON_PRE_RUN, self._key, self._install)
@@ -187,11 +188,11 @@ class Run:
             allocated = self._phase in (Phase.SAMPLING, Phase.ENDED)
             return float(estimate(*args, **kwargs) + (0 if allocated else size))
 
-        cover(self._undo, self._base, methods.MEMORY_REQUIRED, memory_required)
+        install(self._undo, self._base, methods.MEMORY_REQUIRED, memory_required)
 
     # Preparing
 
-    def _install(self, patcher: Any) -> None:
+    def _install(self, patcher: Patcher) -> None:
         """Puts a runner on the model that `patcher` has loaded."""
         base, taken = patcher.model, self._taken
         if self._phase is Phase.ENDED or id(base) in self._models:
@@ -208,7 +209,7 @@ class Run:
         model.install(patcher, self._begin_sampling)
 
     @contextmanager
-    def _around_patcher(self, patcher: Any, method: str) -> Iterator[None]:
+    def _around_patcher(self, patcher: Patcher, method: str) -> Iterator[None]:
         model = self._models.get(id(patcher.model))
         with model.uninstalled(patcher, method) if model else nullcontext():
             yield
@@ -216,7 +217,7 @@ class Run:
         if not self._is_main and method == "partially_load" and self._is_ours(patcher):
             self._install(patcher)
 
-    def _is_ours(self, patcher: Any) -> bool:
+    def _is_ours(self, patcher: Patcher) -> bool:
         return bool(patcher.get_callbacks(CallbacksMP.ON_PRE_RUN, self._key))
 
     # Sampling
@@ -239,7 +240,7 @@ class Run:
 
     # Ending
 
-    def account_for_loras(self, patcher: Any) -> None:
+    def account_for_loras(self, patcher: Patcher) -> None:
         """After the last step: reports the slots and layers whose LoRAs did not act, or raises if none may have."""
         report, schedule, models = self._report, self._schedule, self._models.values()
         if not self._is_main and not models:  # As a negative model at cfg 1.

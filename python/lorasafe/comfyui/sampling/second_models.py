@@ -8,8 +8,9 @@ from typing import Any
 
 from comfy.patcher_extension import WrappersMP
 
-from lorasafe.comfyui.host import second_models
-from lorasafe.comfyui.host.swaps import wrap_first
+from lorasafe.comfyui.internals import second_models
+from lorasafe.comfyui.internals.protocols import Patcher
+from lorasafe.comfyui.internals.swaps import wrap_first
 from lorasafe.comfyui.sampling import showing
 from lorasafe.comfyui.sampling.request import KEY, TORCH_KEY, request
 from lorasafe.report import OPTION, Report
@@ -39,7 +40,7 @@ def sample(run: Callable[..., Any], guider: Any, main: Any, inner: Callable[...,
     return output
 
 
-def give_own_options(model_options: dict[str, Any], patcher: Any, report: Report) -> None:
+def give_own_options(model_options: dict[str, Any], patcher: Patcher, report: Report) -> None:
     """Puts its report and our wrappers in the options of a second model. ComfyUI calls it with the main one's."""
     key, kind = f"{KEY}_second_model", WrappersMP.APPLY_MODEL
     own = {name: wrappers for name, wrappers in patcher.wrappers.get(kind, {}).items() if str(name).startswith(KEY)}

@@ -14,9 +14,10 @@ from typing import Any
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 
 from lorasafe import native
-from lorasafe.comfyui.host import editor
-from lorasafe.comfyui.host.merges import watch_merges
-from lorasafe.comfyui.host.second_models import Held, main_model, wrap_guiders, wrap_model_merges
+from lorasafe.comfyui.internals import editor
+from lorasafe.comfyui.internals.merges import watch_merges
+from lorasafe.comfyui.internals.protocols import Patcher
+from lorasafe.comfyui.internals.second_models import Held, main_model, wrap_guiders, wrap_model_merges
 from lorasafe.comfyui.lora import merged, ranges, slots, tables
 from lorasafe.comfyui.sampling import second_models, showing
 from lorasafe.comfyui.sampling.request import KEY, Topic, request
@@ -24,11 +25,16 @@ from lorasafe.comfyui.sampling.steps import time_steps
 from lorasafe.comfyui.weights.layouts import naming_faulty_layers
 from lorasafe.report import OPTION, Report
 
+AS_SECOND_MODEL = "lorasafe_as_second_model"
+"""The attachment of a placed model that sets it up when it is not a guider's main one."""
+
 _sampled: list[Any] = []
 """The base model of each run in progress. A run may have several models, and a sampler may start a run inside one."""
 
 
-def attach(clone: Any, *, branches: bool = True, node: str | None = None, topic: Topic = "run", **changes: Any) -> None:
+def attach(
+    clone: Patcher, *, branches: bool = True, node: str | None = None, topic: Topic = "run", **changes: Any
+) -> None:
     """Has every run of `clone` and its descendants reported and, with `branches`, its LoRAs run as branches."""
     old = request(clone)
     nodes = old.nodes if node is None else (*old.nodes, (node, topic))
@@ -99,9 +105,7 @@ def _reported_run(guider: Any, held: Held, sample: Callable[[], Any], given: dic
 
             undo.enter_context(taken_over(guider, held, given, asked, report))
         if hasattr(patcher, "budgets") and held.get() is not guider.model_patcher:
-            from lorasafe.comfyui.sampling.placed import run_unplanned
-
-            run_unplanned(undo, guider, held.get(), report)
+            patcher.get_attachment(AS_SECOND_MODEL)(undo, guider, held.get(), report)
         output = sample()
     merged.report_skipped(patcher, report, skipped)
     merged.report_rounding(patcher, report)
@@ -109,7 +113,7 @@ def _reported_run(guider: Any, held: Held, sample: Callable[[], Any], given: dic
     return output
 
 
-def _new_report(patcher: Any) -> Report:
+def _new_report(patcher: Patcher) -> Report:
     files = (file for file in slots.applied(patcher) if not file.complete)
     incomplete = {f"{file.slot.name} {'is left out' if file.left_out else 'applies only in part'}" for file in files}
     return Report(loras=merged.count_loras(patcher), incomplete=incomplete)
@@ -120,7 +124,7 @@ def sampling_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[st
     return dict(zip(("noise", "latent_image", "sampler", "sigmas", "denoise_mask"), args, strict=False), **kwargs)
 
 
-def _on_load(patcher: Any, *_: Any) -> None:
+def _on_load(patcher: Patcher, *_: Any) -> None:
     """Patches the tables that ComfyUI passes over, and reports a load for which no wrapper of ours has run."""
     tables.merge(patcher)
     asked = request(patcher)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 
 from lorasafe import report as reports
-from lorasafe.comfyui.host import editor
+from lorasafe.comfyui.internals import editor
 from lorasafe.comfyui.sampling.request import Topic
 from lorasafe.report import PLACED, Report
 

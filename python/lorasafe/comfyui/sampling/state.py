@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from enum import Enum, auto
 from typing import Any
 
-from lorasafe.comfyui.host import patcher_calls
+from lorasafe.comfyui.internals import patcher_calls
+from lorasafe.comfyui.internals.protocols import Patcher
 
 
 class Phase(Enum):
@@ -69,7 +70,7 @@ class Ownership:
         return changed and self.other_loader is not None and self._has_patches
 
     @contextmanager
-    def patcher_at_work(self, patcher: Any, method: str) -> Iterator[None]:
+    def patcher_at_work(self, patcher: Patcher, method: str) -> Iterator[None]:
         works = method != "pre_run"  # That only says who samples, and its callbacks may call the model.
         self._patchers_at_work += works
         try:

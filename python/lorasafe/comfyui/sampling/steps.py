@@ -1,4 +1,4 @@
-"""Times the sampler's steps for the report, without making the host wait for the device between them."""
+"""Times the sampler's steps for the report, without making the CPU wait for the device between them."""
 
 from __future__ import annotations
 

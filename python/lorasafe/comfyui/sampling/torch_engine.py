@@ -19,11 +19,12 @@ from comfy.patcher_extension import WrappersMP
 from torch.nn import Module
 
 from lorasafe.comfyui import families
-from lorasafe.comfyui.host import casting, methods
-from lorasafe.comfyui.host.allocations import planner_is_on
-from lorasafe.comfyui.host.layer_calls import call_float_layers_when_traced
-from lorasafe.comfyui.host.layer_classes import share_classes
-from lorasafe.comfyui.host.swaps import cover
+from lorasafe.comfyui.internals import casting, methods
+from lorasafe.comfyui.internals.allocations import planner_is_on
+from lorasafe.comfyui.internals.layer_calls import call_float_layers_when_traced
+from lorasafe.comfyui.internals.layer_classes import share_classes
+from lorasafe.comfyui.internals.protocols import Patcher
+from lorasafe.comfyui.internals.swaps import install
 from lorasafe.comfyui.sampling.request import TORCH_KEY
 from lorasafe.engine.tensors import stored_weight
 from lorasafe.engine.torch_compile import compiler
@@ -45,13 +46,13 @@ _NO_TARGETS = (
 )
 
 
-def attach(clone: Any, settings: CompileSettings) -> None:
+def attach(clone: Patcher, settings: CompileSettings) -> None:
     compiler.check_backend(settings.backend)
     clone.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, TORCH_KEY)
     clone.add_wrapper_with_key(WrappersMP.APPLY_MODEL, TORCH_KEY, functools.partial(_apply_model, settings))
 
 
-def declines(patcher: Any, settings: CompileSettings, report: Report) -> bool:
+def declines(patcher: Patcher, settings: CompileSettings, report: Report) -> bool:
     """Whether `engine=auto` leaves torch.compile out of the run that is starting. If so, `report` says why."""
     if settings.engine != "auto" or not (reason := _obstacle(patcher, settings)):
         return False
@@ -60,7 +61,7 @@ def declines(patcher: Any, settings: CompileSettings, report: Report) -> bool:
     return True
 
 
-def _obstacle(patcher: Any, settings: CompileSettings) -> str | None:
+def _obstacle(patcher: Patcher, settings: CompileSettings) -> str | None:
     model, device = patcher.get_model_object("diffusion_model"), patcher.load_device
     inductor, planned = settings.backend == "inductor", planner_is_on(device)
     if planned or getattr(patcher, "is_dynamic", bool)():
@@ -125,7 +126,7 @@ class _Call:
         untraced = self._keep_outside(paths)
         for module in self._modules.values():
             if isinstance(vars(module).get("forward"), functools.partial):
-                cover(self._undo, module, "forward", compiler.as_function(module.forward))
+                install(self._undo, module, "forward", compiler.as_function(module.forward))
         self._undo.enter_context(compiler.careful_guards)
         if self._settings.debug_torch_logs:
             self._undo.enter_context(compiler.compile_logs)
@@ -162,13 +163,13 @@ class _Call:
         return set() if reason else captured
 
     def _is_as_loaded(self, path: str) -> bool:
-        """Whether the leaf runs no code but the host's and our branch."""
+        """Whether the leaf runs no code but ComfyUI's and our branch."""
         module = self._modules[path]
         plain = "forward" not in vars(module) or path in self._report.branches
         return plain and type(module).__module__ == "comfy.ops"
 
     def _cover(self, module: Module, name: str, function: Callable[..., Any], *bound: Any) -> None:
-        cover(self._undo, module, name, functools.partial(function, *bound, getattr(module, name)))
+        install(self._undo, module, name, functools.partial(function, *bound, getattr(module, name)))
 
     @functools.cached_property
     def _state(self) -> Hashable:

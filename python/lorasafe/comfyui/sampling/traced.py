@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from lorasafe.comfyui.fused.leaves import LeafRunner
-from lorasafe.comfyui.host.casting import DYNAMIC_ALLOCATION
-from lorasafe.comfyui.host.layer_calls import innermost_forward
-from lorasafe.comfyui.host.layer_classes import share_classes
-from lorasafe.comfyui.host.swaps import restore
+from lorasafe.comfyui.internals.casting import DYNAMIC_ALLOCATION
+from lorasafe.comfyui.internals.layer_calls import innermost_forward
+from lorasafe.comfyui.internals.layer_classes import share_classes
+from lorasafe.comfyui.internals.swaps import restore
 from lorasafe.comfyui.sampling.layers import Layers
 from lorasafe.engine.branch import Packing, add_branch
 from lorasafe.engine.regions import Branch
@@ -37,7 +37,7 @@ class TracedBranches:
                 continue
             packing = Packing(self._devices.get(leaf.path, device), leaf.stack.stored_dtype, self._compute)
             forward: Callable[..., Any]
-            if leaf.stack.fold or self._layers.exposures[leaf.path].streams:  # Its weight is made at each use.
+            if leaf.stack.fold or self._layers.proxies[leaf.path].streams:  # Its weight is made at each use.
                 forward = functools.partial(_outside_graph, leaf)
             else:
                 forward = functools.partial(_with_branch, leaf, self._bare_copy(leaf), leaf.branch(packing))
@@ -47,7 +47,7 @@ class TracedBranches:
         share_classes(undo, self._bare.values())
 
     def catch_up(self) -> None:
-        """After a load inside the call, which may have changed the layers' settings and the patches' levels."""
+        """After a load inside the call, which may have changed the layers' settings and the patches' multipliers."""
         for leaf, packing in self._installed:
             self._bare_copy(leaf)
             leaf.branch(packing)

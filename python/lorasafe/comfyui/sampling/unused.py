@@ -12,7 +12,7 @@ from contextlib import ExitStack
 
 from torch import nn
 
-from lorasafe.comfyui.host.swaps import notice_calls
+from lorasafe.comfyui.internals.swaps import notice_calls
 
 _OPTIONAL = ("^llm_cond_proj$", "^ref_image_patch_embedder$", "^music_projection$")
 """Layers that Ideogram 4, OmniGen2 and WanDancer run only for a prompt, a reference and music."""

@@ -1,6 +1,6 @@
 """The kinds of linear layer that we know, and how each lends its weight. A new weight format goes here.
 
-Weights are taken through the host's casting calls, on every use, so low-VRAM and dynamic loading keep working
+Weights are taken through ComfyUI's casting calls, on every use, so low-VRAM and dynamic loading keep working
 and no pointer outlives a region.
 """
 
@@ -18,9 +18,10 @@ from comfy.quant_ops import QuantizedTensor
 from torch import Tensor
 from torch.nn import Module
 
-from lorasafe.comfyui.host import casting, quantised_tensors
-from lorasafe.comfyui.host.checkpoints import source_file
-from lorasafe.comfyui.host.quantised_tensors import FP8_LAYOUTS, INT8_LAYOUT, int8_group
+from lorasafe.comfyui.internals import casting, quantised_tensors
+from lorasafe.comfyui.internals.checkpoints import source_file
+from lorasafe.comfyui.internals.protocols import Linear, Patcher
+from lorasafe.comfyui.internals.quantised_tensors import FP8_LAYOUTS, INT8_LAYOUT, int8_group
 from lorasafe.engine import formats
 from lorasafe.engine.formats import OF_DTYPE, WeightFormat
 from lorasafe.engine.regions import Leaf
@@ -34,38 +35,38 @@ _KNOWN_TENSORS = {"weight", "bias", "input_scale", "pre_quant_scale", "scale_wei
 class Layout:
     """ComfyUI's ordinary linear layer: a float weight of any width, fp8 included."""
 
-    def storage(self, leaf: Any) -> WeightFormat:
+    def storage(self, leaf: Linear) -> WeightFormat:
         if type(leaf.weight) in PLAIN_TENSORS:
             return OF_DTYPE[casting.stored_dtype(leaf)]
         return WeightFormat("other", type(leaf.weight).__name__)
 
-    def obstacle(self, leaf: Any) -> Fallback | None:
+    def obstacle(self, leaf: Linear) -> Fallback | None:
         """Why our kernels would not compute what the layer does, apart from its format."""
         return None
 
-    def host_fp8(self, leaf: Any) -> bool:
-        """Whether the host would quantise the input and use an fp8 matmul."""
+    def comfy_fp8(self, leaf: Linear) -> bool:
+        """Whether ComfyUI would quantise the input and use an fp8 matmul."""
         return False
 
-    def host_format(self, leaf: Any) -> bool:
-        """Whether a weight that our kernels do not take is a sound one, which is left to the host's matmul."""
+    def comfy_format(self, leaf: Linear) -> bool:
+        """Whether a weight that our kernels do not take is a sound one, which is left to ComfyUI's matmul."""
         return False
 
-    def fault(self, leaf: Any) -> str | None:
+    def fault(self, leaf: Linear) -> str | None:
         """What is wrong with the weight as the file stored it."""
         return None
 
-    def borrow(self, leaf: Any, x: Tensor) -> AbstractContextManager[Leaf]:
-        """The weight on the device of `x`: as stored, unless the host has to patch it on each use."""
+    def borrow(self, leaf: Linear, x: Tensor) -> AbstractContextManager[Leaf]:
+        """The weight on the device of `x`: as stored, unless ComfyUI has to patch it on each use."""
         lent = self.in_place(leaf, x)
         return self._cast(leaf, x) if lent is None else nullcontext(lent)
 
-    def in_place(self, leaf: Any, x: Tensor) -> Leaf | None:
+    def in_place(self, leaf: Linear, x: Tensor) -> Leaf | None:
         """What `borrow` would lend, if that needs no cast. It never has a run's LoRAs in it."""
         weight, bias = stored_weight(leaf), stored_parameters(leaf).get("bias")
         return self._lent(leaf, weight, bias, x) if casting.is_ready(leaf, weight, bias, x) else None
 
-    def _lent(self, leaf: Any, weight: Tensor, bias: Tensor | None, x: Tensor) -> Leaf:
+    def _lent(self, leaf: Linear, weight: Tensor, bias: Tensor | None, x: Tensor) -> Leaf:
         data, scale = self._unwrap(leaf, weight)
         if scale is not None:
             scale = scale.to(x.device, torch.float32).reshape(-1).contiguous()
@@ -73,21 +74,21 @@ class Layout:
         return Leaf(plain(data).contiguous(), storage, scale, None if bias is None else plain(bias))
 
     @contextmanager
-    def _cast(self, leaf: Any, x: Tensor) -> Iterator[Leaf]:
+    def _cast(self, leaf: Linear, x: Tensor) -> Iterator[Leaf]:
         with casting.cast_as_stored(leaf, x) as (weight, bias):
             yield self._lent(leaf, weight, bias, x)
 
     @contextmanager
-    def borrow_copy(self, leaf: Any, x: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
+    def borrow_copy(self, leaf: Linear, x: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
         """The weight's values in a new tensor, on the device and in the dtype of `x`, and the bias."""
         with self.borrow(leaf, x) as lent:
             weight = lent.weight.to(x.dtype, copy=True)
             yield weight if lent.scale is None else weight.mul_(lent.scale), lent.bias
 
-    def _unwrap(self, leaf: Any, weight: Any) -> tuple[Tensor, Tensor | None]:
+    def _unwrap(self, leaf: Linear, weight: Any) -> tuple[Tensor, Tensor | None]:
         return weight, None
 
-    def widened(self, leaf: Any) -> tuple[Tensor, Tensor | float]:
+    def widened(self, leaf: Linear) -> tuple[Tensor, Tensor | float]:
         """A new f32 tensor that the layer would take as its weight, and what the layer multiplies that by."""
         return _values(leaf.weight, torch.float32), 1.0
 
@@ -95,21 +96,21 @@ class Layout:
 class FastFp8(Layout):
     """The `fp8_e4m3fn_fast` weight type."""
 
-    def host_fp8(self, leaf: Any) -> bool:
+    def comfy_fp8(self, leaf: Linear) -> bool:
         return leaf.weight.dtype == torch.float8_e4m3fn and not leaf.weight_function
 
 
 class OldScaledFp8(Layout):
     """Scaled fp8 with the scale as a parameter of the layer."""
 
-    def host_fp8(self, leaf: Any) -> bool:
+    def comfy_fp8(self, leaf: Linear) -> bool:
         settings = inspect.getclosurevars(type(leaf).forward_comfy_cast_weights).nonlocals
         return bool(settings.get("fp8_matrix_mult")) and leaf.weight.dtype == torch.float8_e4m3fn
 
-    def _unwrap(self, leaf: Any, weight: Any) -> tuple[Tensor, Tensor | None]:
+    def _unwrap(self, leaf: Linear, weight: Any) -> tuple[Tensor, Tensor | None]:
         return weight, leaf.scale_weight
 
-    def widened(self, leaf: Any) -> tuple[Tensor, float]:
+    def widened(self, leaf: Linear) -> tuple[Tensor, float]:
         return super().widened(leaf)[0], float(leaf.scale_weight)
 
 
@@ -119,11 +120,11 @@ class MixedPrecision(Layout):
     With a `pre_quant_scale` it computes `(x · s) · Wᵀ`. The weight that a LoRA was trained on is then `W · s`.
     """
 
-    def storage(self, leaf: Any) -> WeightFormat:
+    def storage(self, leaf: Linear) -> WeightFormat:
         stored = self._weight_format(leaf)
         return stored if _input_scale(leaf) is None else WeightFormat("other", stored.name)
 
-    def _weight_format(self, leaf: Any) -> WeightFormat:
+    def _weight_format(self, leaf: Linear) -> WeightFormat:
         if not isinstance(leaf.weight, QuantizedTensor):
             return super().storage(leaf)
         if leaf.layout_type == INT8_LAYOUT:
@@ -134,7 +135,7 @@ class MixedPrecision(Layout):
         name = str(getattr(leaf, "quant_format", leaf.layout_type))
         return WeightFormat("other", name.replace("float8", "block-scaled float8"))
 
-    def obstacle(self, leaf: Any) -> Fallback | None:
+    def obstacle(self, leaf: Linear) -> Fallback | None:
         stored = self.storage(leaf)
         if fault := self.fault(leaf):
             return Fallback(Reason.DAMAGED_INT8, fault)
@@ -148,24 +149,24 @@ class MixedPrecision(Layout):
             return Fallback(Reason.FULL_PRECISION, stored.name)
         return Fallback(Reason.PATCHED, stored.name) if quantised_tensors.widens(leaf) else None
 
-    def host_fp8(self, leaf: Any) -> bool:
+    def comfy_fp8(self, leaf: Linear) -> bool:
         return quantised_tensors.multiplies_in_fp8(leaf)
 
-    def host_format(self, leaf: Any) -> bool:
+    def comfy_format(self, leaf: Linear) -> bool:
         return isinstance(leaf.weight, QuantizedTensor) and not self.fault(leaf)
 
-    def fault(self, leaf: Any) -> str | None:
+    def fault(self, leaf: Linear) -> str | None:
         if not isinstance(leaf.weight, QuantizedTensor) or leaf.layout_type != INT8_LAYOUT:
             return None
         codes, scale = self._unwrap(leaf, leaf.weight)
         return int8_fault(codes, scale, int8_group(leaf.weight), (leaf.out_features, leaf.in_features))
 
-    def widened(self, leaf: Any) -> tuple[Tensor, Tensor | float]:
+    def widened(self, leaf: Linear) -> tuple[Tensor, Tensor | float]:
         weight, input_scale = _values(leaf.weight, torch.float32), _input_scale(leaf)
         return weight, 1.0 if input_scale is None else input_scale.to(weight.device, weight.dtype)
 
     @contextmanager
-    def borrow_copy(self, leaf: Any, x: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
+    def borrow_copy(self, leaf: Linear, x: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
         if self.storage(leaf).kind == "float":
             with super().borrow_copy(leaf, x) as lent:
                 yield lent
@@ -174,28 +175,28 @@ class MixedPrecision(Layout):
             values, input_scale = _values(weight, x.dtype), _input_scale(leaf)
             yield values if input_scale is None else values.mul_(input_scale.to(x.device, x.dtype)), bias
 
-    def _unwrap(self, leaf: Any, weight: Any) -> tuple[Tensor, Tensor | None]:
+    def _unwrap(self, leaf: Linear, weight: Any) -> tuple[Tensor, Tensor | None]:
         return quantised_tensors.codes_and_scale(weight) if isinstance(weight, QuantizedTensor) else (weight, None)
 
 
 class Gguf(Layout):
-    """ComfyUI-GGUF's layer. The host's cast would return its packed bytes as if they were values."""
+    """ComfyUI-GGUF's layer. ComfyUI's cast would return its packed bytes as if they were values."""
 
-    def storage(self, leaf: Any) -> WeightFormat:
+    def storage(self, leaf: Linear) -> WeightFormat:
         return _ggml_format(leaf.weight) if leaf.is_ggml_quantized() else OF_DTYPE[leaf.weight.dtype]
 
-    def obstacle(self, leaf: Any) -> Fallback | None:
+    def obstacle(self, leaf: Linear) -> Fallback | None:
         patched = leaf.is_ggml_quantized() and getattr(leaf.weight, "patches", None)
         return Fallback(Reason.PATCHED, self.storage(leaf).name) if patched else None
 
-    def host_format(self, leaf: Any) -> bool:
+    def comfy_format(self, leaf: Linear) -> bool:
         return not getattr(leaf.weight, "patches", None)
 
-    def in_place(self, leaf: Any, x: Tensor) -> None:
+    def in_place(self, leaf: Linear, x: Tensor) -> None:
         return None
 
     @contextmanager
-    def borrow(self, leaf: Any, x: Tensor) -> Iterator[Leaf]:
+    def borrow(self, leaf: Linear, x: Tensor) -> Iterator[Leaf]:
         if not leaf.is_ggml_quantized():
             with super().borrow(leaf, x) as lent:
                 yield lent
@@ -206,7 +207,7 @@ class Gguf(Layout):
         yield Leaf(data, storage, None, bias)
 
     @contextmanager
-    def borrow_copy(self, leaf: Any, x: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
+    def borrow_copy(self, leaf: Linear, x: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
         if not leaf.is_ggml_quantized():
             with super().borrow_copy(leaf, x) as lent:
                 yield lent
@@ -218,17 +219,17 @@ class Gguf(Layout):
         is_stored = _ggml_format(leaf.weight).name in ("float32", "float16")
         yield plain(weight).to(x.dtype, copy=is_stored), None if bias is None else plain(bias)
 
-    def widened(self, leaf: Any) -> tuple[Tensor, float]:
+    def widened(self, leaf: Linear) -> tuple[Tensor, float]:
         return plain(leaf.get_weight(leaf.weight, torch.float32)).clone(), 1.0
 
 
 class Quantised(Layout):
     """A layer that our loaders have packed."""
 
-    def storage(self, leaf: Any) -> WeightFormat:
+    def storage(self, leaf: Linear) -> WeightFormat:
         return leaf.format
 
-    def obstacle(self, leaf: Any) -> Fallback | None:
+    def obstacle(self, leaf: Linear) -> Fallback | None:
         if leaf.format.kind != "int8":
             return None
         if not leaf.quantises_input:
@@ -236,14 +237,14 @@ class Quantised(Layout):
         # A patched weight is widened, and the int8 matmul would round the patch away again.
         return Fallback(Reason.PATCHED, leaf.format.name) if leaf.functions() else None
 
-    def host_format(self, leaf: Any) -> bool:
+    def comfy_format(self, leaf: Linear) -> bool:
         return True
 
-    def in_place(self, leaf: Any, x: Tensor) -> None:
+    def in_place(self, leaf: Linear, x: Tensor) -> None:
         return None
 
     @contextmanager
-    def borrow(self, leaf: Any, x: Tensor) -> Iterator[Leaf]:
+    def borrow(self, leaf: Linear, x: Tensor) -> Iterator[Leaf]:
         with leaf.fetched(x) as (weight, scale, bias):
             if leaf.functions():
                 yield Leaf(leaf.patched(weight, scale, x.dtype), OF_DTYPE[x.dtype], None, bias)
@@ -251,11 +252,11 @@ class Quantised(Layout):
                 yield Leaf(weight, leaf.format, None if scale is None else scale.reshape(-1), bias)
 
     @contextmanager
-    def borrow_copy(self, leaf: Any, x: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
+    def borrow_copy(self, leaf: Linear, x: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
         with leaf.fetched(x) as (weight, scale, bias):
             yield leaf.patched(weight, scale, x.dtype), bias
 
-    def widened(self, leaf: Any) -> tuple[Tensor, float]:
+    def widened(self, leaf: Linear) -> tuple[Tensor, float]:
         return leaf.unpacked(leaf.stored, leaf.scale_weight, torch.float32), 1.0
 
 
@@ -279,15 +280,15 @@ def layout_of(leaf: Module) -> Layout | None:
     return LAYOUTS["manual_cast.Linear"] if is_unpacked else layout
 
 
-def storage_once_loaded(leaf: Any, layout: Layout, patcher: Any) -> WeightFormat:
+def storage_once_loaded(leaf: Linear, layout: Layout, patcher: Patcher) -> WeightFormat:
     """The storage that the layer will have when `patcher` has loaded it."""
     if type(layout) in (Layout, FastFp8) and (dtype := casting.dtype_once_loaded(leaf, patcher)):
         return OF_DTYPE[dtype]
     return layout.storage(leaf)
 
 
-def raise_if_faulty(path: str, leaf: Any, layout: Layout, patcher: Any) -> None:
-    """For when the host has failed to run a layer: its own message names neither the file nor the layer."""
+def raise_if_faulty(path: str, leaf: Linear, layout: Layout, patcher: Patcher) -> None:
+    """For when ComfyUI has failed to run a layer: its own message names neither the file nor the layer."""
     if fault := layout.fault(leaf):
         raise ValueError(
             f"{source_file(patcher) or 'The checkpoint'}: the int8 layer {path} has {fault}. "
@@ -296,7 +297,7 @@ def raise_if_faulty(path: str, leaf: Any, layout: Layout, patcher: Any) -> None:
 
 
 @contextmanager
-def naming_faulty_layers(patcher: Any) -> Iterator[None]:
+def naming_faulty_layers(patcher: Patcher) -> Iterator[None]:
     """Surrounds a run. If it fails and the model has a damaged layer, the error names that layer and its file."""
     try:
         yield
@@ -307,7 +308,7 @@ def naming_faulty_layers(patcher: Any) -> Iterator[None]:
         raise
 
 
-def folded_linear(leaf: Any, layout: Layout, fold: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+def folded_linear(leaf: Linear, layout: Layout, fold: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """The layer's output, with `fold` applied to a copy of its weight."""
     comfy.ops.run_every_op()
     with layout.borrow_copy(leaf, x) as (weight, bias):
@@ -318,7 +319,7 @@ def plain(tensor: Tensor) -> Tensor:
     return tensor if type(tensor) in PLAIN_TENSORS else tensor.as_subclass(Tensor)
 
 
-def _input_scale(leaf: Any) -> Tensor | None:
+def _input_scale(leaf: Linear) -> Tensor | None:
     return getattr(leaf, "pre_quant_scale", None)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lorasafe.comfyui.host import casting
+from lorasafe.comfyui.internals import casting
 from lorasafe.comfyui.weights.layouts import plain
 
 
@@ -20,4 +20,4 @@ def norm_vector(norm: Any, name: str, x: Tensor) -> Tensor:
         return plain(stored) if stored.dtype is x.dtype else plain(stored).to(x.dtype)
     # An affine norm is cast for each of its two parts, and any norm again if its block then falls back.
     with casting.repeatable(norm), casting.cast(norm, x) as (weight, bias):
-        return plain(weight if name == "weight" else bias).clone()  # The host reuses its buffers for the next module.
+        return plain(weight if name == "weight" else bias).clone()  # ComfyUI reuses its buffers for the next module.

@@ -13,8 +13,8 @@ import torch
 from comfy.model_patcher import LowVramPatch
 from torch import Tensor, nn
 
-from lorasafe.comfyui.host import casting, quantised_tensors
-from lorasafe.comfyui.host.packed_patcher import PackedLayer, Patch, refuse
+from lorasafe.comfyui.internals import casting, quantised_tensors
+from lorasafe.comfyui.internals.packed_patcher import PackedLayer, Patch, refuse
 from lorasafe.comfyui.weights.stand_ins import Decoded, stand_in
 from lorasafe.engine.formats import WeightFormat
 from lorasafe.engine.placement.packing import unpack

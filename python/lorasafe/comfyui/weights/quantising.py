@@ -18,9 +18,9 @@ from comfy.model_patcher import ModelPatcher
 from torch import Tensor
 
 from lorasafe import _native
-from lorasafe.comfyui.host import quantised_tensors
-from lorasafe.comfyui.host.packed_patcher import QuantisedPatcher
-from lorasafe.comfyui.host.places import RAM
+from lorasafe.comfyui.internals import quantised_tensors
+from lorasafe.comfyui.internals.packed_patcher import QuantisedPatcher
+from lorasafe.comfyui.internals.places import RAM
 from lorasafe.comfyui.weights import sources
 from lorasafe.comfyui.weights.quantised import QuantisedLinear
 from lorasafe.engine.formats import WeightFormat

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lorasafe import _native
-from lorasafe.comfyui.host import quantised_tensors
+from lorasafe.comfyui.internals import quantised_tensors
 from lorasafe.engine import formats
 from lorasafe.engine.placement.packing import unpack
 from lorasafe.engine.rotation import int8_fault

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from lorasafe.comfyui.host.places import RAM
+from lorasafe.comfyui.internals.places import RAM
 
 _ASKS_FORM = {
     *("shape", "size", "ndim", "dim", "numel", "nelement", "__len__", "dtype", "element_size", "itemsize", "__hash__"),

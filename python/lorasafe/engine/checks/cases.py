@@ -34,7 +34,7 @@ class Case(NamedTuple):
     dtype: str
     before: str
     storage: WeightFormat | None
-    """`None` for the half of a region around a leaf that the host runs."""
+    """`None` for the half of a region around a leaf that ComfyUI runs."""
     after: str
     matmul: Matmul = "widened"
     capture: Capture = "never"

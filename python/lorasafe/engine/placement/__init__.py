@@ -31,7 +31,7 @@ class Share(NamedTuple):
 class DeviceMap(NamedTuple):
     shares: list[Share]
     chunk_tokens: int | None
-    on_host: list[str]
+    in_ram: list[str]
     table: str
     figures: dict[str, Any]
     """The table as plain data, for the editor: `Figures` in `rust/core/src/placement/table.rs`."""
@@ -65,4 +65,4 @@ def _device(budget: Budget, available: int | None) -> Record:
 def _plan(text: str, table: str) -> DeviceMap:
     plan = json.loads(text)
     shares = [Share(*(share[field] for field in Share._fields)) for share in plan["devices"]]
-    return DeviceMap(shares, plan["chunk_tokens"], plan["on_host"], table, plan["figures"])
+    return DeviceMap(shares, plan["chunk_tokens"], plan["in_ram"], table, plan["figures"])

@@ -59,7 +59,7 @@ class _Regions:
         self.draws = noise("kernels", 0, PERIOD).to(device)
 
     def all(self) -> Iterator[tuple[str, Before, Leaf | None, After]]:
-        """Those of the image stream, of a single block, and the halves that run around a host leaf."""
+        """Those of the image stream, of a single block, and the halves that run around a leaf on ComfyUI's matmul."""
         case, width, image = self.case, self.case.width, math.prod(self.case.grid)
         joint = image + case.text
         expanded, hidden = (4 * width, 4 * width) if case.family == "flux1" else (6 * width, 3 * width)

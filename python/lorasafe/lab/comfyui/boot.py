@@ -20,7 +20,7 @@ def make_base_directory(base: Path) -> None:
         (base / name).mkdir(parents=True, exist_ok=True)
 
 
-def host_flags(base: Path, gpu: bool) -> list[str]:
+def comfy_flags(base: Path, gpu: bool) -> list[str]:
     # The CPU's default attention splits compiled graphs, which hides stale patches.
     return ["--base-directory", str(base), "--use-pytorch-cross-attention", *([] if gpu else ["--cpu"])]
 
@@ -35,7 +35,7 @@ def load(root: Path, gpu: bool = False, flags: Sequence[str] = ()) -> Path:
     sys.path.insert(0, str(root))
     importlib.import_module("utils")  # Once `nodes` has extended the path, this name would find comfy/utils.py.
     importlib.import_module("comfy.options").enable_args_parsing()
-    own_arguments, sys.argv = sys.argv, ["main.py", *host_flags(base, gpu), *flags]
+    own_arguments, sys.argv = sys.argv, ["main.py", *comfy_flags(base, gpu), *flags]
     try:
         importlib.import_module("comfy.cli_args")
     finally:

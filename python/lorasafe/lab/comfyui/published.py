@@ -31,15 +31,15 @@ class LackedError(Exception):
 def try_out(family: Family, device: torch.device, sizes: Any = None) -> tuple[str, Choice]:
     """What was timed, in words, and the outcome. `sizes` replace the published ones."""
     block_type = family.block_types[0]
-    module, _, name = block_type.host_class.rpartition(".")
+    module, _, name = block_type.comfy_class.rpartition(".")
     try:
-        host = importlib.import_module(module)
-        getattr(host, name)
+        comfyui = importlib.import_module(module)
+        getattr(comfyui, name)
     except (ImportError, AttributeError):
         raise LackedError("this ComfyUI does not have that model") from None
     has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16 if has_bf16 else torch.float16
-    draw, sizes = QuickDraw(host, device, dtype, batch=1), sizes or block_type.published
+    draw, sizes = QuickDraw(comfyui, device, dtype, batch=1), sizes or block_type.published
     block = block_type.build(draw, sizes)
     first_use.seed_weights(block, set(), draw)
 

@@ -12,13 +12,13 @@ import torch
 from comfy.model_patcher import ModelPatcher
 from torch import Tensor
 
-from lorasafe.comfyui.host import quantised_tensors
+from lorasafe.comfyui.internals import quantised_tensors
 from lorasafe.lab.seeded import Checkpoint, Spec, Weights, checkpoint, noise
 from lorasafe.lab.seeded.models import HEAD_SIZE, POOLED_WIDTH
 
 Conditioning = list[list[Any]]
 
-HOST_HAS_INT8 = quantised_tensors.HAS_INT8
+COMFY_HAS_INT8 = quantised_tensors.HAS_INT8
 
 _detect_published = comfy.model_detection.detect_unet_config
 
@@ -44,7 +44,7 @@ def model(spec: Spec, weights: Weights = "f32", compute: torch.dtype | None = No
 
 @torch.inference_mode()
 def load(source: Checkpoint, compute: torch.dtype | None = None) -> ModelPatcher:
-    """A new model that keeps its weights as stored. Without `compute`, the host picks: f32 on a CPU."""
+    """A new model that keeps its weights as stored. Without `compute`, ComfyUI picks: f32 on a CPU."""
     allow_any_width()
     scaled = "scaled_fp8" in source.tensors or "_quantization_metadata" in source.metadata
     scaled = scaled or any(key.endswith(".comfy_quant") for key in source.tensors)

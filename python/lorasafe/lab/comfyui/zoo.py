@@ -1,6 +1,6 @@
 """Seeded models of the families that people run, at any width. `boot.load` comes first.
 
-The host's own classes say which parameters a family has. ComfyUI recognises a family by its published sizes, so each
+ComfyUI's own classes say which parameters a family has. ComfyUI recognises a family by its published sizes, so each
 file names its class and sizes in its header, and `allow_any_family` has every loader believe that.
 """
 
@@ -24,7 +24,7 @@ from comfy.ldm.flux.model import FluxParams
 from comfy.model_patcher import ModelPatcher
 from torch import Tensor
 
-from lorasafe.comfyui.host.swaps import cover
+from lorasafe.comfyui.internals.swaps import install
 from lorasafe.engine.rotation import rotated
 from lorasafe.lab.seeded import Checkpoint, noise
 
@@ -37,10 +37,10 @@ CONVROT_GROUP = 256
 
 @dataclass(frozen=True)
 class Family:
-    host_class: str
+    comfy_class: str
     """Its name in `comfy.supported_models`."""
     config: Mapping[str, Any]
-    """The arguments of the host's diffusion model."""
+    """The arguments of ComfyUI's diffusion model."""
     latents: tuple[tuple[int, ...], ...]
     """The shape of each latent, without the batch axis. Models of video with sound have two."""
     text_width: int
@@ -53,7 +53,7 @@ class Family:
     def runs_here(self, weights: Weights = "f32") -> bool:
         """Whether this ComfyUI has the family and the format."""
         has_format = weights != "int8" or "int8_tensorwise" in comfy.quant_ops.QUANT_ALGOS
-        return has_format and hasattr(comfy.supported_models, self.host_class)
+        return has_format and hasattr(comfy.supported_models, self.comfy_class)
 
 
 _FLUX = {"hidden_size": 256, "num_heads": 2, "depth": 1, "depth_single_blocks": 1, "context_in_dim": 256}
@@ -97,8 +97,8 @@ FAMILIES = {
 # fmt: on
 
 
-def _host_config(host_class: str, config: Mapping[str, Any]) -> Any:
-    kind = getattr(comfy.supported_models, host_class)
+def _comfy_config(comfy_class: str, config: Mapping[str, Any]) -> Any:
+    kind = getattr(comfy.supported_models, comfy_class)
     if issubclass(kind, comfy.supported_models.Flux) and "txt_ids_dims" not in FluxParams.__annotations__:
         config = {name: value for name, value in config.items() if name != "txt_ids_dims"}
     made = kind({**kind.unet_config, **config})
@@ -112,10 +112,10 @@ _config_of_published = comfy.model_detection.model_config_from_unet
 def _config_of_any(*args: Any, metadata: Mapping[str, str] | None = None, **kwargs: Any) -> Any:
     with ExitStack() as undo:
         if metadata and HEADER_KEY in metadata:
-            host_class, config = json.loads(metadata[HEADER_KEY])
-            made = _host_config(host_class, config)
-            cover(undo, comfy.model_detection, "detect_unet_config", lambda *_, **__: config)
-            cover(undo, comfy.model_detection, "model_config_from_unet_config", lambda *_, **__: made)
+            comfy_class, config = json.loads(metadata[HEADER_KEY])
+            made = _comfy_config(comfy_class, config)
+            install(undo, comfy.model_detection, "detect_unet_config", lambda *_, **__: config)
+            install(undo, comfy.model_detection, "model_config_from_unet_config", lambda *_, **__: made)
         return _config_of_published(*args, metadata=metadata, **kwargs)
 
 
@@ -126,14 +126,14 @@ def allow_any_family() -> None:
 
 @functools.cache
 def _shapes(header: str) -> dict[str, torch.Size]:
-    config = _host_config(*json.loads(header))
+    config = _comfy_config(*json.loads(header))
     config.set_inference_dtype(torch.float32, None)
     skeleton = config.get_model({}, "", device=torch.device("meta")).diffusion_model
     return {key: value.shape for key, value in skeleton.state_dict().items()}
 
 
 def _header(family: Family) -> str:
-    return json.dumps([family.host_class, family.config])
+    return json.dumps([family.comfy_class, family.config])
 
 
 def shapes(family: Family) -> dict[str, torch.Size]:

@@ -37,7 +37,7 @@ pub enum Change {
     /// Replaces the values, at any strength.
     Set(Tensor),
     /// An adapter that only the node computes: its tensors by name, and the shapes of layer that it fits.
-    Host { tensors: Vec<(&'static str, Tensor)>, rows: Extent, columns: Extent },
+    Comfy { tensors: Vec<(&'static str, Tensor)>, rows: Extent, columns: Extent },
 }
 
 /// The lengths of an axis that an adapter fits.
@@ -180,7 +180,7 @@ impl Change {
         match self {
             Self::Add { delta, .. } => Some(delta.shape()),
             Self::Set(values) => values.dims2().ok(),
-            Self::Host { .. } => None,
+            Self::Comfy { .. } => None,
         }
     }
 
@@ -192,8 +192,8 @@ impl Change {
             Self::Add { delta: Delta::Kronecker(..), .. } => "LoKr",
             Self::Add { delta: Delta::Dense(_), .. } => "diff",
             Self::Set(_) => "set",
-            Self::Host { tensors, .. } if tensors.iter().any(|(suffix, _)| suffix.starts_with("oft_")) => "OFT",
-            Self::Host { .. } => "GLoRA",
+            Self::Comfy { tensors, .. } if tensors.iter().any(|(suffix, _)| suffix.starts_with("oft_")) => "OFT",
+            Self::Comfy { .. } => "GLoRA",
         }
     }
 
@@ -212,8 +212,8 @@ impl Change {
                 Self::Add { delta: delta.picked(&rows)?, scale: *scale, magnitude }
             }
             Self::Set(values) => Self::Set(pick(values, &rows)?),
-            Self::Host { rows: Extent::MultipleOf(1), .. } => self.clone(),
-            Self::Host { .. } => candle_core::bail!("is {}, whose rows cannot be rearranged", self.kind()),
+            Self::Comfy { rows: Extent::MultipleOf(1), .. } => self.clone(),
+            Self::Comfy { .. } => candle_core::bail!("is {}, whose rows cannot be rearranged", self.kind()),
         })
     }
 
@@ -266,7 +266,7 @@ impl Change {
                 weight + ((full - weight)? * strength)?
             }
             Self::Set(values) => wide(values),
-            Self::Host { .. } => candle_core::bail!("{} adapters are computed by the stack node only", self.kind()),
+            Self::Comfy { .. } => candle_core::bail!("{} adapters are computed by the stack node only", self.kind()),
         }
     }
 }

@@ -40,7 +40,7 @@ pub enum Role {
     OftTriangles,
     OftScaled,
     /// Part of a GLoRA, whose maths is ComfyUI's, with the suffix that ComfyUI expects.
-    Host(&'static str),
+    Comfy(&'static str),
 }
 
 /// A module's name, without its prefixes and wrappers.
@@ -131,10 +131,10 @@ const MARKERS: &[(&str, Role)] = &[
     ("oft_blocks", Role::OftBlocks(0)),
     ("oft_R", Role::OftTriangles),
     ("rescale", Role::OftRescale),
-    ("a1", Role::Host("a1.weight")),
-    ("a2", Role::Host("a2.weight")),
-    ("b1", Role::Host("b1.weight")),
-    ("b2", Role::Host("b2.weight")),
+    ("a1", Role::Comfy("a1.weight")),
+    ("a2", Role::Comfy("a2.weight")),
+    ("b1", Role::Comfy("b1.weight")),
+    ("b2", Role::Comfy("b2.weight")),
 ];
 
 impl Key {

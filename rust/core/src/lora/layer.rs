@@ -184,13 +184,13 @@ impl Reader<'_, '_> {
     }
 
     fn glora(&self) -> Result<Option<Change>> {
-        if !self.has(Role::Host("a1.weight")) {
+        if !self.has(Role::Comfy("a1.weight")) {
             return Ok(None);
         }
         let mut tensors = Vec::new();
         for (role, key) in &self.module.keys {
             match role {
-                Role::Host(suffix) => tensors.push((*suffix, self.source.tensor(key)?)),
+                Role::Comfy(suffix) => tensors.push((*suffix, self.source.tensor(key)?)),
                 Role::Magnitude => tensors.push(("dora_scale", self.source.tensor(key)?)),
                 Role::Alpha => {
                     tensors.push(("alpha", Tensor::new(self.alpha(key)? as f32, &candle_core::Device::Cpu)?))
@@ -199,12 +199,12 @@ impl Reader<'_, '_> {
             }
         }
         let (rows, columns) = self.glora_shape()?;
-        Ok(Some(Change::Host { tensors, rows: Extent::Exactly(rows), columns: Extent::Exactly(columns) }))
+        Ok(Some(Change::Comfy { tensors, rows: Extent::Exactly(rows), columns: Extent::Exactly(columns) }))
     }
 
     /// The shape of the layer that a GLoRA is for.
     fn glora_shape(&self) -> Result<(usize, usize)> {
-        let shape = |suffix| self.source.header.shape(self.module.keys.get(&Role::Host(suffix))?);
+        let shape = |suffix| self.source.header.shape(self.module.keys.get(&Role::Comfy(suffix))?);
         let matrix = |suffix| shape(suffix).map(as_matrix).ok_or_else(|| self.incomplete());
         let (a1, a2, b1, b2) = (matrix("a1.weight")?, matrix("a2.weight")?, matrix("b1.weight")?, matrix("b2.weight")?);
         // LyCORIS has saved GLoRA's pairs in both orders. On a square layer, only the rank being smaller tells which.

@@ -42,7 +42,7 @@ pub fn of_outputs(blocks: Tensor, alpha: f64, rescale: Option<Tensor>) -> Result
     if alpha > 0.0 {
         tensors.push(("limit", number(alpha * rows as f64)?));
     }
-    Ok(Some(Change::Host { tensors, rows: Extent::Exactly(rows), columns: Extent::MultipleOf(1) }))
+    Ok(Some(Change::Comfy { tensors, rows: Extent::Exactly(rows), columns: Extent::MultipleOf(1) }))
 }
 
 /// OFTv2, as PEFT and OneTrainer save it, or `None` if `triangles` holds no triangles. `scaled` is OneTrainer's option.
@@ -69,7 +69,7 @@ pub fn of_inputs(triangles: &Tensor, scaled: bool, settings: &Oft, by_peft: bool
         tensors.push(("transposed_on_convolutions", number(1.0)?));
     }
     let columns = if count == 1 { Extent::MultipleOf(size) } else { Extent::Exactly(count * size) };
-    Ok(Some(Change::Host { tensors, rows: Extent::MultipleOf(1), columns }))
+    Ok(Some(Change::Comfy { tensors, rows: Extent::MultipleOf(1), columns }))
 }
 
 /// `I + 2Q + 2Q² + …`. From PEFT 0.18 on, a series of more than two terms ends with a plain power, at least the third.

@@ -195,7 +195,7 @@ pub fn without_a_model(layer: &Layer, piece: &Piece, family: Option<&Family>) ->
 /// The shape of the module that `piece` is for. An adapter that fits many shapes is given that of `target`.
 fn own_shape(piece: &Piece, target: (usize, usize)) -> (usize, usize) {
     match piece.change {
-        Change::Host { rows, columns, .. } => {
+        Change::Comfy { rows, columns, .. } => {
             (piece.within.map_or(rows.on(target.0), |(_, all)| all), columns.on(target.1))
         }
         _ => piece.module_shape().unwrap_or_default(),
@@ -206,7 +206,7 @@ fn own_shape(piece: &Piece, target: (usize, usize)) -> (usize, usize) {
 fn covered(piece: &Piece, first: Option<usize>, count: usize) -> Option<(usize, usize)> {
     let first = piece.within.map(|(within, _)| within + first.unwrap_or(0)).or(first)?;
     Some(match piece.change {
-        Change::Host { rows, .. } => (first, rows.on(count)),
+        Change::Comfy { rows, .. } => (first, rows.on(count)),
         _ => (first, piece.change.shape()?.0),
     })
 }

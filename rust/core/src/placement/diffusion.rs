@@ -136,13 +136,13 @@ pub fn plan(model: &Model, work: &Workload, devices: &[Device]) -> Result<Device
 
     let tokens = work.tokens();
     if let Some(devices) = solve(&demand(tokens)?, devices) {
-        return Ok(DeviceMap { devices, chunk_tokens: None, on_host: Vec::new() });
+        return Ok(DeviceMap { devices, chunk_tokens: None, in_ram: Vec::new() });
     }
     let shares = |chunk| solve(&demand(chunk).ok()?, devices);
     let least = if work.no_chunks { tokens } else { MIN_CHUNK_TOKENS.min(tokens) };
     let chunk = first_that(least + 1, tokens.max(least + 1), |chunk| shares(chunk).is_none()) - 1;
     match shares(chunk) {
-        Some(devices) => Ok(DeviceMap { devices, chunk_tokens: Some(chunk), on_host: Vec::new() }),
+        Some(devices) => Ok(DeviceMap { devices, chunk_tokens: Some(chunk), in_ram: Vec::new() }),
         None => Err(refusal("The model", &demand(least)?, devices, &remedy(work))),
     }
 }

@@ -59,7 +59,7 @@ pub fn plan(tensors: &[Tensor], work: &Workload, device: &Device) -> Result<Devi
     let devices = std::slice::from_ref(device);
     let remedy = "quantise it, shorten the prompt, or set text_encoders to cpu";
     let shares = solve(&demand, devices).ok_or_else(|| refusal("The text encoder", &demand, devices, remedy))?;
-    let mut on_host: Vec<String> = tensors.iter().filter_map(table).map(String::from).collect();
-    on_host.dedup();
-    Ok(DeviceMap { devices: shares, chunk_tokens: None, on_host })
+    let mut in_ram: Vec<String> = tensors.iter().filter_map(table).map(String::from).collect();
+    in_ram.dedup();
+    Ok(DeviceMap { devices: shares, chunk_tokens: None, in_ram })
 }

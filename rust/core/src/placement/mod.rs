@@ -46,7 +46,7 @@ pub struct DeviceMap {
     /// The most tokens that a token-wise region may take at a time, where not all of them fit.
     pub chunk_tokens: Option<u64>,
     /// Modules that run in RAM, whatever the budget.
-    pub on_host: Vec<String>,
+    pub in_ram: Vec<String>,
 }
 
 /// One device's part of a plan: a contiguous run of blocks.

@@ -40,7 +40,7 @@ pub struct Module {
     /// Its class, for messages.
     pub class: String,
     pub hooked: bool,
-    /// Its `forward`, or a method that `forward` calls, is not the host's.
+    /// Its `forward`, or a method that `forward` calls, is not ComfyUI's.
     pub replaced: bool,
     /// What a linear layer holds.
     pub weight: Option<Weight>,
@@ -49,11 +49,11 @@ pub struct Module {
 #[derive(Debug, Clone, Deserialize)]
 pub struct Weight {
     pub storage: WeightFormat,
-    /// The host would quantise this leaf's input and use an fp8 matmul.
-    pub host_fp8: bool,
-    /// The format is sound, and only the host multiplies it. That is no fall-back.
+    /// ComfyUI would quantise this leaf's input and use an fp8 matmul.
+    pub comfy_fp8: bool,
+    /// The format is sound, and only ComfyUI multiplies it. That is no fall-back.
     #[serde(default)]
-    pub host_format: bool,
+    pub comfy_format: bool,
     /// We hold LoRAs for it.
     pub branch: bool,
     /// Why our kernels must not run it, whatever its format: a setting of the layer, or a failed self-check.
@@ -69,7 +69,7 @@ pub struct Call {
     pub global_hooks: bool,
     /// Autograd or autocast is on.
     pub torch_modes: bool,
-    /// Why the first-use check failed, or why the autotuner has left the block to the host.
+    /// Why the first-use check failed, or why the autotuner has left the block to ComfyUI.
     pub mismatch: Option<Fallback>,
     /// How the autotuner has the leaves of a fused block run.
     #[serde(default)]

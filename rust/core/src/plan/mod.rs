@@ -68,10 +68,10 @@ pub fn plan(description: &Description) -> Result<ExecutionPlan> {
         plan_regions(&Tree { modules, block, program }, description, settings, &mut plan)?;
     }
 
-    // A sound format that only the host multiplies is no fall-back: nothing that the user could change is in the way.
+    // A sound format that only ComfyUI multiplies is no fall-back: nothing that the user could change is in the way.
     let by_format = |leaf: &LeafPlan| {
         let module = modules.iter().find(|module| module.path == leaf.path && !module.hooked && !module.replaced);
-        module.and_then(|module| module.weight.as_ref()).is_some_and(|weight| weight.host_format)
+        module.and_then(|module| module.weight.as_ref()).is_some_and(|weight| weight.comfy_format)
     };
     let mut avoidable = plan.leaves.iter().filter(|leaf| !by_format(leaf));
     let leaf = || avoidable.find_map(|leaf| Some((leaf.path.clone(), leaf.fallback.clone()?)));
@@ -97,7 +97,7 @@ fn plan_regions(
         let (module, around) = (tree.find(path), whole.iter().find(|whole| is_within(path, whole)));
         let obstacle = module.and_then(leaf_obstacle).or_else(|| tree.obstacle_within(around?));
         let obstacle =
-            obstacle.or_else(|| (call.candidate == BlockCandidate::HostLeaves).then(|| Reason::Slower.alone()));
+            obstacle.or_else(|| (call.candidate == BlockCandidate::ComfyLeaves).then(|| Reason::Slower.alone()));
         let native = settings.targets(role) && obstacle.is_none() && around.is_none();
         let weight = module.and_then(|module| module.weight.as_ref()).filter(|_| native);
         plan.leaves.push(LeafPlan {
@@ -125,8 +125,8 @@ fn plan_regions(
     Ok(())
 }
 
-/// A leaf that the host's code calls, outside any region. Rust runs it where it has a LoRA, and where it is
-/// a block's and the host would first widen all of its weight. A lossy `matmul` does not apply: modulation and
+/// A leaf that ComfyUI's code calls, outside any region. Rust runs it where it has a LoRA, and where it is
+/// a block's and ComfyUI would first widen all of its weight. A lossy `matmul` does not apply: modulation and
 /// embedding layers cost little and are sensitive.
 fn called_leaf(description: &Description, leaf: &Module) -> LeafPlan {
     let target = description.settings.as_ref().is_some_and(|settings| !settings.compile_transformer_only);

@@ -47,7 +47,7 @@ pub(super) fn matmul(chosen: MatmulInput, weight: &Weight, device: &Device) -> M
         _ if weight.storage.is_int8() => Matmul::Int8,
         MatmulInput::Fp8 => Matmul::Fp8,
         MatmulInput::Int8 => Matmul::Int8,
-        MatmulInput::AsLoaded if weight.host_fp8 && device.matmuls.contains(&Matmul::Fp8) => Matmul::Fp8,
+        MatmulInput::AsLoaded if weight.comfy_fp8 && device.matmuls.contains(&Matmul::Fp8) => Matmul::Fp8,
         MatmulInput::AsLoaded => Matmul::Widened,
     }
 }

@@ -3,8 +3,8 @@ use serde_json::{Value, json};
 use super::*;
 
 fn module(path: &str, kind: &str) -> Value {
-    let weight =
-        (kind == "linear").then(|| json!({"storage": ["float", "bfloat16", 1, 1], "host_fp8": false, "branch": false}));
+    let weight = (kind == "linear")
+        .then(|| json!({"storage": ["float", "bfloat16", 1, 1], "comfy_fp8": false, "branch": false}));
     json!({"path": path, "kind": kind, "class": "Class", "hooked": false, "replaced": false, "weight": weight})
 }
 
@@ -14,7 +14,7 @@ fn block() -> Value {
     let operations = [
         json!({"operation": "input", "name": "x", "kind": "tokens", "stream": 0, "width": 128, "updated": false}),
         linear(0, "attn.qkv", "qkv"),
-        json!({"operation": "host", "name": "attention", "arguments": [1], "stream": 0, "width": 128}),
+        json!({"operation": "callback", "name": "attention", "arguments": [1], "stream": 0, "width": 128}),
         linear(2, "attn.proj", "strict"),
         linear(3, "mlp.0", "mlp"),
         json!({"operation": "activate", "x": 4, "activation": "gelu_tanh"}),
@@ -93,10 +93,10 @@ fn a_graph_never_holds_a_hooked_leaf() {
 }
 
 #[test]
-fn eight_bit_matmuls_run_only_where_chosen_or_where_the_host_would() {
+fn eight_bit_matmuls_run_only_where_chosen_or_where_comfyui_would() {
     let mut description = described(json!({}));
     assert!(leaves_where(&description, |leaf| leaf.matmul != Matmul::Widened).is_empty());
-    at(&mut description, "mlp.0").weight.as_mut().unwrap().host_fp8 = true;
+    at(&mut description, "mlp.0").weight.as_mut().unwrap().comfy_fp8 = true;
     assert_eq!(leaves_where(&description, |leaf| leaf.matmul == Matmul::Fp8), ["mlp.0"]);
     assert_eq!(leaves_where(&described(json!({"matmul": "int8"})), |leaf| leaf.matmul == Matmul::Int8).len(), 4);
 }
@@ -117,7 +117,7 @@ fn an_unknown_layout_costs_one_leaf() {
 }
 
 #[test]
-fn a_missing_submodule_sends_the_block_to_the_host() {
+fn a_missing_submodule_sends_the_block_to_comfyui() {
     let mut description = described(json!({}));
     description.modules.retain(|module| module.path != "attn");
     assert_eq!(plan(&description).unwrap().fallback, Some(Reason::Missing.about("attn")));

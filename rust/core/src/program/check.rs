@@ -83,9 +83,9 @@ impl Known<'_> {
         ensure(other.width == x.width, "its operands differ in width").map(|()| x)
     }
 
-    /// `value` can modulate `x`. What a host function returns can, as a modulation with a row for each token.
+    /// `value` can modulate `x`. What a callback returns can, as a modulation with a row for each token.
     fn modulates(&self, value: Value, x: Shape) -> Checked<Shape> {
-        let is_made = matches!(self.program.operations.get(value), Some(Operation::Host { .. }));
+        let is_made = matches!(self.program.operations.get(value), Some(Operation::Callback { .. }));
         self.like(value, if is_made { Kind::Tokens } else { Kind::Modulation }, x)
     }
 
@@ -171,7 +171,7 @@ impl Known<'_> {
                 let is_self = kind == AttentionKind::SelfAttention;
                 ensure(is_self == (q.stream == k.stream), "its kind does not fit the streams of q and k").map(|()| q)
             }
-            Operation::Host { ref arguments, stream, width, .. } => {
+            Operation::Callback { ref arguments, stream, width, .. } => {
                 arguments.iter().try_for_each(|&argument| self.tokens(argument).map(drop))?;
                 Ok(Shape { kind: Kind::Tokens, stream, width })
             }

@@ -138,7 +138,7 @@ impl<'a> Fuser<'a> {
             Operation::Attend { q, k, v, ref attention } => {
                 self.call_on_sequences(Callee::Attention(attention.clone()), &[q, k, v], shape)?
             }
-            Operation::Host { ref name, ref arguments, .. } => {
+            Operation::Callback { ref name, ref arguments, .. } => {
                 self.call_on_sequences(Callee::Function(name.clone()), arguments, shape)?
             }
             Operation::Module { ref path, x, .. } => self.call(value, path, x, (0, shape.width))?,
@@ -353,7 +353,7 @@ impl<'a> Fuser<'a> {
         if aligned && parts.iter().all(joined_already) {
             return Ok(Place { stream: shape.stream, ..first });
         }
-        // A buffer that the host has seen stays a tensor of its own.
+        // A buffer that ComfyUI has seen stays a tensor of its own.
         let unseen = |part: &Place| !self.fused.steps.iter().any(|step| step.shows(part.buffer));
         let ours =
             |part: &Place| (buffers[part.buffer].origin, buffers[part.buffer].stream) == (Origin::Own, part.stream);

@@ -12,7 +12,7 @@ mod step;
 
 use serde::Deserialize;
 
-pub use self::run::{Host, Inputs, Slice, Span};
+pub use self::run::{Caller, Inputs, Slice, Span};
 pub use self::schedule::{LONG_SEQUENCE, Schedule, Stage};
 pub use self::step::Callee;
 use crate::region::Activation;
@@ -95,7 +95,7 @@ pub struct Attention {
 #[derive(Debug, Clone, Deserialize)]
 #[serde(tag = "operation", rename_all = "snake_case", deny_unknown_fields)]
 pub enum Operation {
-    /// A tensor that the call provides. One that is `updated` may be overwritten, as the host's block does.
+    /// A tensor that the call provides. One that is `updated` may be overwritten, as ComfyUI's block does.
     Input {
         name: String,
         kind: Kind,
@@ -200,7 +200,7 @@ pub enum Operation {
         attention: Attention,
     },
     /// Whatever the family's function `name` makes of whole sequences, such as a foreign patch.
-    Host {
+    Callback {
         name: String,
         arguments: Vec<Value>,
         stream: usize,
@@ -228,7 +228,7 @@ impl Operation {
             | Self::Multiply { left: x, right: other } => vec![x, other],
             Self::Modulate { x, scale, shift } => [x, scale].into_iter().chain(shift).collect(),
             Self::Attend { q, k, v, .. } => vec![q, k, v],
-            Self::Join { parts: ref values, .. } | Self::Host { arguments: ref values, .. } => values.clone(),
+            Self::Join { parts: ref values, .. } | Self::Callback { arguments: ref values, .. } => values.clone(),
         }
     }
 }

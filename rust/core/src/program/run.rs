@@ -1,4 +1,4 @@
-//! Runs a schedule once: binds the call's tensors and token counts, and has the host lend whatever else a step needs.
+//! Runs a schedule once: binds the call's tensors and token counts, and has the caller lend whatever else a step needs.
 
 use std::ops::Range;
 
@@ -13,7 +13,7 @@ use crate::region::{After, Before, Pace, Region};
 use crate::view::View;
 
 /// What a run needs from its caller, which owns all memory and all Python code.
-pub trait Host {
+pub trait Caller {
     /// Keeps a tensor's memory alive until it is dropped.
     type Tensor: Clone;
     type Error: From<Error>;
@@ -21,7 +21,7 @@ pub trait Host {
     /// An uninitialised, contiguous tensor in the dtype and on the device of the call.
     fn allocate(&mut self, shape: [usize; 3]) -> Result<(Self::Tensor, View), Self::Error>;
 
-    /// Lends `work` the leaf with this index. One leaf is lent at a time, because the host casts weights that are
+    /// Lends `work` the leaf with this index. One leaf is lent at a time, because ComfyUI casts weights that are
     /// not resident into buffers that it reuses for the next one.
     fn with_leaf(
         &mut self,
@@ -121,9 +121,9 @@ impl Schedule {
     }
 
     /// Runs every step, on at most `chunk` tokens at a time if the program is a chunked one, and returns the results.
-    pub fn run<H: Host>(
+    pub fn run<H: Caller>(
         &self,
-        host: &mut H,
+        caller: &mut H,
         inputs: Inputs<H::Tensor>,
         chunk: Option<usize>,
     ) -> Result<Vec<Slice<H::Tensor>>, H::Error> {
@@ -138,7 +138,7 @@ impl Schedule {
                 // Even chunks, so that no last one is left with too few tokens to fill the device.
                 run.tokens = length * number / chunks..length * (number + 1) / chunks;
                 for index in pass.clone() {
-                    run.step(host, &self.fused.steps[index])?;
+                    run.step(caller, &self.fused.steps[index])?;
                     run.free_after(index, number + 1 == chunks);
                 }
             }
@@ -164,22 +164,22 @@ struct Run<'a, T> {
 }
 
 impl<T: Clone> Run<'_, T> {
-    fn step<H: Host<Tensor = T>>(&mut self, host: &mut H, step: &Step) -> Result<(), H::Error> {
+    fn step<H: Caller<Tensor = T>>(&mut self, caller: &mut H, step: &Step) -> Result<(), H::Error> {
         match step {
             Step::Region { before, leaf, after } => {
-                self.provide(host, after.out().buffer)?;
+                self.provide(caller, after.out().buffer)?;
                 let Some(LeafUse { index, all_outputs, outputs }) = leaf else {
-                    return self.regions(host, before, None, after);
+                    return self.regions(caller, before, None, after);
                 };
-                host.with_leaf(*index, |host, leaf| {
-                    self.regions(host, before, Some(&narrowed(leaf, *all_outputs, outputs.clone())?), after)
+                caller.with_leaf(*index, |caller, leaf| {
+                    self.regions(caller, before, Some(&narrowed(leaf, *all_outputs, outputs.clone())?), after)
                 })
             }
             Step::Call { callee, arguments, result } => {
                 let tokens =
                     |place| if step.takes_whole_sequences() { self.all_tokens(place) } else { self.tokens.clone() };
                 let (tensor, view) =
-                    host.call(callee, arguments.iter().map(|&it| self.slice(it, tokens(it))).collect())?;
+                    caller.call(callee, arguments.iter().map(|&it| self.slice(it, tokens(it))).collect())?;
                 let (like, shape) = (self.memory.like, [self.memory.like.batch, self.tokens.len(), result.width]);
                 if (view.shape(), view.dtype, view.device) != (shape, like.dtype, like.device) {
                     let name = callee.name();
@@ -198,9 +198,9 @@ impl<T: Clone> Run<'_, T> {
     }
 
     /// Launches the region once for each span in this chunk, or just once if it reads no modulation that needs them.
-    fn regions<H: Host>(
+    fn regions<H: Caller>(
         &mut self,
-        host: &mut H,
+        caller: &mut H,
         before: &Before<Place>,
         leaf: Option<&Leaf>,
         after: &After<Place>,
@@ -212,7 +212,7 @@ impl<T: Clone> Run<'_, T> {
             let tokens = span.tokens.start.max(self.tokens.start)..span.tokens.end.min(self.tokens.end);
             if !tokens.is_empty() {
                 let (before, after) = self.bound(before, after, &Span { tokens, ..*span });
-                host.launch(
+                caller.launch(
                     &Region::new(before, leaf.cloned(), after)?,
                     leaf.is_some() && self.last_input == Some(before),
                 )?;
@@ -261,16 +261,16 @@ impl<T: Clone> Run<'_, T> {
     }
 
     /// Gives a buffer memory, unless it has some.
-    fn provide<H: Host<Tensor = T>>(&mut self, host: &mut H, buffer: usize) -> Result<(), H::Error> {
+    fn provide<H: Caller<Tensor = T>>(&mut self, caller: &mut H, buffer: usize) -> Result<(), H::Error> {
         if self.memory.tensors[buffer].is_some() {
             return Ok(());
         }
         let (batch, facts) = (self.memory.like.batch, self.schedule.fused.buffers[buffer]);
         let rows = if self.is_local(buffer) { self.tokens.len() } else { self.memory.lengths[facts.stream] };
         let memory = match self.schedule.lives[buffer].and_then(|life| life.arena) {
-            None => host.allocate([batch, rows, facts.width])?,
+            None => caller.allocate([batch, rows, facts.width])?,
             Some((arena, start)) => {
-                self.provide(host, arena)?;
+                self.provide(caller, arena)?;
                 let (tensor, View { ptr, dtype, device, .. }) =
                     self.memory.tensors[arena].clone().expect("just provided");
                 let (shape, strides) = ([batch, rows, facts.width], [rows * facts.width, facts.width, 1]);

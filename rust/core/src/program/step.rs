@@ -18,7 +18,7 @@ pub struct Buffer {
 pub enum Origin {
     /// The call's input with this index.
     Input { index: usize, writable: bool },
-    /// What a module or a host function returned.
+    /// What a module or a callback returned.
     Returned { writable: bool },
     /// We allocate it.
     Own,

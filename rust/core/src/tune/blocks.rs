@@ -37,10 +37,10 @@ pub enum BlockCandidate {
     Fused,
     /// The same, with plain launches in place of CUDA graphs.
     Ungraphed,
-    /// Our kernels around the host's matmuls.
-    HostLeaves,
-    /// The host's own `forward`, with our branch added to each layer that has one.
-    HostBlock,
+    /// Our kernels around ComfyUI's matmuls.
+    ComfyLeaves,
+    /// ComfyUI's own `forward`, with our branch added to each layer that has one.
+    ComfyBlock,
 }
 
 impl BlockCandidate {
@@ -48,8 +48,8 @@ impl BlockCandidate {
         match self {
             Self::Fused => "fused",
             Self::Ungraphed => "ungraphed",
-            Self::HostLeaves => "host_leaves",
-            Self::HostBlock => "host_block",
+            Self::ComfyLeaves => "comfy_leaves",
+            Self::ComfyBlock => "comfy_block",
         }
     }
 }
@@ -65,12 +65,12 @@ pub struct Kind {
     pub rank: usize,
     /// Whether its plan has CUDA graphs.
     pub graphs: bool,
-    /// Whether it takes a chunk of tokens at a time, to save memory that the host's block would not.
+    /// Whether it takes a chunk of tokens at a time, to save memory that ComfyUI's block would not.
     pub chunked: bool,
-    /// It is one layer that the host's own block calls, so there are only two candidates: our matmul and the host's.
+    /// It is one layer that ComfyUI's own block calls, so there are only two candidates: our matmul and ComfyUI's.
     pub lone: bool,
-    /// `engine=rust` and `fullgraph` forbid the host's candidates.
-    pub host_allowed: bool,
+    /// `engine=rust` and `fullgraph` forbid ComfyUI's candidates.
+    pub comfy_allowed: bool,
     /// Whatever else bears on speed or rounding, such as the thread count.
     pub circumstances: String,
 }
@@ -78,10 +78,10 @@ pub struct Kind {
 #[derive(Debug, Clone, Deserialize)]
 pub struct Leaf {
     pub storage: WeightFormat,
-    /// The precision of our matmul. Absent where the plan leaves the leaf to the host.
+    /// The precision of our matmul. Absent where the plan leaves the leaf to ComfyUI.
     pub matmul: Option<String>,
-    /// The host would quantise its input to fp8.
-    pub host_fp8: bool,
+    /// ComfyUI would quantise its input to fp8.
+    pub comfy_fp8: bool,
     /// Whether we apply any patch to it.
     pub patched: bool,
 }
@@ -124,7 +124,7 @@ pub fn choose<T: BlockTrials>(
     trials: &mut T,
 ) -> Result<Choice, T::Stop> {
     let (list, subject) = (kind.candidates(), kind.subject(work));
-    let leaves = kind.leaves.iter().map(|leaf| (&leaf.storage, &leaf.matmul, leaf.host_fp8, leaf.patched));
+    let leaves = kind.leaves.iter().map(|leaf| (&leaf.storage, &leaf.matmul, leaf.comfy_fp8, leaf.patched));
     let run = (work.blocks, work.thorough, work.room.map(token_bucket), kind.chunked, &kind.circumstances);
     let key = format!("{subject} {:?}", (leaves.collect::<Vec<_>>(), &list, run));
     if let Some(choice) = autotuner.recall(&key) {
@@ -191,17 +191,17 @@ fn is_far_ahead(choice: &Choice) -> bool {
 impl Kind {
     fn candidates(&self) -> Vec<Candidate> {
         let native = || self.leaves.iter().filter_map(|leaf| Some((leaf, leaf.matmul.as_deref()?)));
-        let host_is_lossier = native().any(|(leaf, matmul)| leaf.host_fp8 && matmul != "fp8");
-        let (host, patched) = (self.host_allowed && !host_is_lossier, self.leaves.iter().any(|leaf| leaf.patched));
+        let comfy_is_lossier = native().any(|(leaf, matmul)| leaf.comfy_fp8 && matmul != "fp8");
+        let (comfyui, patched) = (self.comfy_allowed && !comfy_is_lossier, self.leaves.iter().any(|leaf| leaf.patched));
         let outside = if patched { Role::Reference } else { Role::Baseline };
         let all = [
             (BlockCandidate::Fused.name(), Some(Role::Eligible)),
             (BlockCandidate::Ungraphed.name(), self.graphs.then_some(Role::Eligible)),
             (
-                BlockCandidate::HostLeaves.name(),
-                (host && !self.lone && native().next().is_some()).then_some(Role::Eligible),
+                BlockCandidate::ComfyLeaves.name(),
+                (comfyui && !self.lone && native().next().is_some()).then_some(Role::Eligible),
             ),
-            (BlockCandidate::HostBlock.name(), Some(if host && !self.chunked { Role::Eligible } else { outside })),
+            (BlockCandidate::ComfyBlock.name(), Some(if comfyui && !self.chunked { Role::Eligible } else { outside })),
             (WITHOUT_LORAS, (patched && !self.lone).then_some(Role::TimedOnly)),
         ];
         all.into_iter().filter_map(|(name, role)| Some(Candidate::new(&name, role?))).collect()
@@ -210,7 +210,7 @@ impl Kind {
     /// Two right blocks differ by the rounding of several layers in a row. A fault is far larger.
     fn tolerance(&self) -> f64 {
         let is_8_bit = |leaf: &Leaf| {
-            leaf.host_fp8
+            leaf.comfy_fp8
                 || leaf.matmul.as_ref().map_or(!leaf.storage.is_dtype(&self.dtype), |matmul| matmul != "widened")
         };
         match self.dtype.as_str() {

@@ -138,8 +138,8 @@ fn damage_or_an_unwritable_folder_costs_only_trials() {
     assert_eq!((store::clear(folder.path()), fs::read_dir(folder.path()).unwrap().count()), (Ok(1), 1));
 }
 
-fn kind(matmul: &str, host_fp8: bool) -> Kind {
-    let leaf = Leaf { storage: "float8_e4m3fn".into(), matmul: Some(matmul.into()), host_fp8, patched: false };
+fn kind(matmul: &str, comfy_fp8: bool) -> Kind {
+    let leaf = Leaf { storage: "float8_e4m3fn".into(), matmul: Some(matmul.into()), comfy_fp8, patched: false };
     let [block, dtype, circumstances] = ["Block", "bfloat16", ""].map(String::from);
     Kind {
         block,
@@ -149,7 +149,7 @@ fn kind(matmul: &str, host_fp8: bool) -> Kind {
         graphs: false,
         chunked: false,
         lone: false,
-        host_allowed: true,
+        comfy_allowed: true,
         circumstances,
     }
 }
@@ -159,18 +159,18 @@ const WORK: Work = Work { tokens: 4608, weights: 113 << 20, blocks: 57, threads:
 
 fn chosen(kind: &Kind, work: &Work, alike: usize) -> (String, Given) {
     let mut trials =
-        Given { each: vec![("host_leaves", RIGHT, 0.5), ("host_block", RIGHT, 0.1)], alike, ..Given::default() };
+        Given { each: vec![("comfy_leaves", RIGHT, 0.5), ("comfy_block", RIGHT, 0.1)], alike, ..Given::default() };
     (choose(&Autotuner::new(String::new(), None), kind, work, &mut trials).unwrap().winner.unwrap(), trials)
 }
 
 #[test]
-fn the_host_wins_only_where_it_is_allowed_has_room_and_is_no_lossier() {
+fn comfyui_wins_only_where_it_is_allowed_has_room_and_is_no_lossier() {
     for (kind, winner) in [
-        (kind("widened", false), "host_block"),
-        (kind("fp8", true), "host_block"),
-        (kind("int8", false), "host_block"),
-        (Kind { chunked: true, ..kind("widened", false) }, "host_leaves"),
-        (Kind { host_allowed: false, ..kind("widened", false) }, "fused"),
+        (kind("widened", false), "comfy_block"),
+        (kind("fp8", true), "comfy_block"),
+        (kind("int8", false), "comfy_block"),
+        (Kind { chunked: true, ..kind("widened", false) }, "comfy_leaves"),
+        (Kind { comfy_allowed: false, ..kind("widened", false) }, "fused"),
         (kind("widened", true), "fused"),
         (kind("int8", true), "fused"),
     ] {
@@ -188,7 +188,7 @@ fn the_slice_fits_the_budget_and_what_does_not_fit_keeps_its_default() {
     let small = Work { tokens: 1536, ..cpu };
     let (winner, trials) = chosen(&kind, &small, 1);
     assert_eq!((winner.as_str(), trials.runs.len()), ("fused", 0));
-    assert_eq!(chosen(&kind, &Work { thorough: true, ..small }, 1).0, "host_block");
+    assert_eq!(chosen(&kind, &Work { thorough: true, ..small }, 1).0, "comfy_block");
 }
 
 mod attention_kernels {

@@ -51,7 +51,7 @@ class _Subject:
         self._files = [
             zoo.lora(family, seed, case.rank, layers=in_block, dtype=torch.bfloat16) for seed in range(max(COUNTS))
         ]
-        self._names = [f"{family.host_class}-{number}.safetensors" for number in range(len(self._files))]
+        self._names = [f"{family.comfy_class}-{number}.safetensors" for number in range(len(self._files))]
         for file, name in zip(self._files, self._names, strict=True):
             file.save(Path(folder_paths.get_folder_paths("loras")[0], name))
 

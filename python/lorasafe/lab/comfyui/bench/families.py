@@ -54,7 +54,7 @@ def with_tokens(family: zoo.Family, frames: int, height: int, width: int) -> zoo
     (channels, *axes), *sound = family.latents
     patch = 1 if channels == 128 else 2
     picture = (channels, *[frames] * (len(axes) - 2), patch * height, patch * width)
-    return zoo.Family(family.host_class, family.config, (picture, *sound), family.text_width)
+    return zoo.Family(family.comfy_class, family.config, (picture, *sound), family.text_width)
 
 
 @contextmanager
@@ -93,9 +93,9 @@ def _step(family: zoo.Family, model: ModelPatcher, text: int) -> _Step:
 
 
 def _attention_seconds(family: zoo.Family, model: ModelPatcher, text: int) -> float:
-    def attention(host: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    def attention(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         with timed(model.load_device, seconds):
-            return host(*args, **kwargs)
+            return original(*args, **kwargs)
 
     seconds: list[float] = []
     watched = model.clone()

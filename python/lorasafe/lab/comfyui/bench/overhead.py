@@ -1,4 +1,4 @@
-"""Host time per step. The model has every block but is so narrow that its arithmetic takes almost no time."""
+"""CPU time per step. The model has every block but is so narrow that its arithmetic takes almost no time."""
 
 from __future__ import annotations
 
@@ -18,4 +18,4 @@ def measure(case: Case, method: Method) -> Table:
         for row in rows:
             row.times += timing.sample(accelerate(row.name, model), case.grid, case.text, method.steps).warm_steps
     rows[1].note = str(report.last_report())
-    return Table(f"Host time of {case}", rows, baseline="eager")
+    return Table(f"CPU time of {case}", rows, baseline="eager")

@@ -32,7 +32,7 @@ def measure(case: Case, method: Method) -> Table:
     # Rows share the code of ComfyUI's layers, and so torch's count of how often it was compiled.
     torch._dynamo.config.cache_size_limit = 256
     subject = Subject(case)
-    _warm_up_host(case)
+    _warm_up_comfyui(case)
     expected = _widened_answer(subject, method) if case.weights == "int8" or _eager_rounds_loras(case) else None
     comparison = _Comparison(subject, method)
     rows = [Row(name) for name in method.rows if case.loras or name != "bypass"]
@@ -54,7 +54,7 @@ def measure(case: Case, method: Method) -> Table:
     )
 
 
-def _warm_up_host(case: Case) -> None:
+def _warm_up_comfyui(case: Case) -> None:
     """Keeps the start-up of torch and ComfyUI out of the first row's first run."""
     narrow = Subject(replace(case, weights="bf16", width=128, blocks=(1, 1), loras=0))
     timing.sample(narrow.load(), (2, 2), 1, 1)

@@ -11,7 +11,7 @@ import folder_paths
 import torch
 from comfy.model_patcher import ModelPatcher
 
-from lorasafe import hosts
+from lorasafe import installs
 from lorasafe.comfyui.nodes import NODE_CLASS_MAPPINGS
 from lorasafe.lab.bench.cases import Case
 from lorasafe.lab.comfyui import boot, seeded
@@ -38,7 +38,7 @@ def merges(row: str) -> bool:
 
 class Subject:
     def __init__(self, case: Case, spec: Spec | None = None) -> None:
-        if case.weights == "int8" and not seeded.HOST_HAS_INT8:
+        if case.weights == "int8" and not seeded.COMFY_HAS_INT8:
             raise RuntimeError("this ComfyUI cannot load int8 files")
         self.case = case
         self.spec = spec or Spec(case.family, case.width, *case.blocks, case.context)
@@ -100,7 +100,7 @@ def _gguf_path() -> Path:
 
 
 def _gguf_loader() -> Any:
-    install = hosts.installed()
+    install = installs.installed()
     if install is None or not (folder := install / "custom_nodes/ComfyUI-GGUF").is_dir():
         raise RuntimeError("q8_0 weights need ComfyUI-GGUF in an installed ComfyUI's custom_nodes")
     return boot.import_pack(folder).NODE_CLASS_MAPPINGS["UnetLoaderGGUF"]()

@@ -1,0 +1,52 @@
+"""What is known of one live block and ComfyUI's code for it."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from lorasafe.comfyui.fused.calls import BlockCall
+from lorasafe.comfyui.fused.family import BlockType
+from lorasafe.comfyui.fused.modules import UnknownError
+from lorasafe.comfyui.internals import block_code
+from lorasafe.fallbacks import Reason
+
+
+class ComfyBlock:
+    """It holds for as long as neither the block nor its code changes."""
+
+    def __init__(self, block: Any, block_type: BlockType) -> None:
+        self.block, self.type = block, block_type
+        self.namespace = sys.modules[block_type.comfy_module]
+        choices = (path for path, _ in block.named_modules() if path.rpartition(".")[2] == "comfy_attention")
+        self.called = (*block_type.called, *choices)
+        """Newer ComfyUI versions keep each choice of attention in a submodule, which is passed on as it is."""
+        inside = (module for path, module in block.named_modules() if not self.is_called(path))
+        self.code = block_code.read(set(map(type, inside)), block_type.comfy_module, block_type.called_functions)
+        self.parameters, self.defaults = block_code.signature(type(block).forward)
+        self.arguments = frozenset(block_type.arguments)
+        self.unknown_options = self.code.words - {"patches", *block_type.options}
+        rope = (name.rpartition(".") for name in block_type.rope_functions)
+        self.rope = [(sys.modules[module], name) for module, _, name in rope]
+        self.rope_is_comfys = all(block_code.is_defined_in(getattr(*slot), "comfy.") for slot in self.rope)
+
+    def is_called(self, path: str) -> bool:
+        return any(f"{path}.".startswith(f"{other}.") for other in self.called)
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> BlockCall:
+        """Names a call's arguments. Raises `UnknownError` for any argument, option or patch that we would ignore."""
+        given = dict(zip(self.parameters, args, strict=False), **kwargs) if args else kwargs
+        if len(given) != len(args) + len(kwargs):
+            raise UnknownError("unknown arguments")
+        if not self.arguments.issuperset(given):
+            raise UnknownError(min(given.keys() - self.arguments), Reason.UNKNOWN_ARGUMENT)
+        given = self.defaults | given
+        options = given.get("transformer_options", {})
+        if not isinstance(options, dict) or not all(map(given.__contains__, self.parameters)):
+            raise UnknownError("unknown arguments")
+        if not self.unknown_options.isdisjoint(options):
+            raise UnknownError(min(self.unknown_options.intersection(options)), Reason.UNKNOWN_OPTION)
+        for kind, patches in options.get("patches", {}).items():
+            if patches and kind not in self.type.patch_kinds:
+                raise UnknownError(str(kind), Reason.UNKNOWN_PATCH)
+        return BlockCall(self.block, self.namespace, given, options, self.code.words, self.rope_is_comfys)

@@ -1,0 +1,137 @@
+"""What ComfyUI computes with a model's weights once and uses at later steps. A change of LoRAs makes it stale."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import comfy.controlnet
+import comfy.ops
+import comfy.samplers
+
+from lorasafe.comfyui.internals.protocols import Patcher
+from lorasafe.comfyui.internals.swaps import install
+
+
+def forget_activations(base: Any, options: Mapping[str, Any]) -> None:
+    """Empties the caches of the model `base` and of its `transformer_options`, as a second sampler would find them."""
+    for holder, method in (
+        (base.diffusion_model, "clear_kv_cache"),  # HiDream O1
+        (options.get("animate2_cache"), "free"),
+    ):
+        if hasattr(holder, method):
+            getattr(holder, method)()
+    steps: Any = options.get("easycache")  # LazyCache too
+    if hasattr(steps, "reset"):
+        steps.reset()
+        # `reset` leaves a rate of zero, by which no step changes anything and all are skipped. A new cache has none.
+        steps.relative_transformation_rate = None
+    for prompt in options.get("ar_state", {}).get("crossattn_caches", ()):  # The causal Wan models
+        prompt["is_init"] = False
+    if (patcher := base.current_patcher) is not None:
+        base.current_patcher = patcher  # Qwen Image 2.1 and LongCat Avatar start their caches in this setter.
+        for writable in patcher.get_additional_models_with_key("writable"):  # Under dynamic VRAM they are kept here.
+            for slot in writable.model.modules():
+                if hasattr(slot, "key"):
+                    slot.key = None
+
+
+def record_control_loras(undo: ExitStack, base: Any) -> list[Callable[[], None]]:
+    """Until `undo` closes, the list gains a call for each Control-LoRA, which takes the weights of `base` anew."""
+    pre_run = comfy.samplers.pre_run_control
+    calls: list[Callable[[], None]] = []
+
+    def pre_run_control(model: Any, conds: list[dict[str, Any]]) -> None:
+        pre_run(model, conds)
+        for control in (cond.get("control") for cond in conds if model is base):
+            while control is not None:
+                if isinstance(control, comfy.controlnet.ControlLora):
+                    calls.append(functools.partial(control.pre_run, base, base.model_sampling.percent_to_sigma))
+                control = control.previous_controlnet
+
+    install(undo, comfy.samplers, "pre_run_control", pre_run_control)
+    return calls
+
+
+class References:
+    """`FluxKVCache` keeps the k and v of reference images, as one call of the model made them, with its noise."""
+
+    def __init__(self, patcher: Patcher) -> None:
+        self._patcher = patcher
+        self._fills: list[tuple[list[dict[Any, Any]], Any, Callable[[], Any]]] = []
+
+    def record(self, call: Callable[[], Any], options: Mapping[str, Any]) -> Any:
+        """Makes one call of the model, and keeps it if it fills such a cache."""
+        caches = (getattr(patch, "cache", None) for patch in options.get("patches", {}).get("attn1_patch", ()))
+        empty = [cache for cache in caches if isinstance(cache, dict) and not cache]
+        output = call()
+        if filled := [cache for cache in empty if cache]:
+            self._fills.append((filled, self._patcher.current_hooks, call))
+        return output
+
+    def fill_again(self) -> None:
+        """Repeats those calls on the model as it is now."""
+        for caches, hooks, call in self._fills:
+            for cache in caches:
+                cache.clear()
+            with _applied(self._patcher, hooks):
+                call()
+
+
+class Prompts:
+    """The prompts that a model has prepared with its own layers before sampling, as H3 and LTX-2 do."""
+
+    def __init__(self, patcher: Patcher) -> None:
+        self._patcher = patcher
+        self._prepared: list[tuple[Callable[[], dict[str, Any]], dict[str, Any]]] = []
+
+    def record(self, undo: ExitStack, around: Callable[[], Any]) -> None:
+        """Notes each such prompt until `undo` closes. Every prompt is prepared inside `around()`."""
+        encode = comfy.samplers.encode_model_conds
+
+        def encode_model_conds(prepare: Any, *args: Any, **kwargs: Any) -> Any:
+            is_ours = prepare == self._patcher.model.extra_conds
+            return encode(functools.partial(self._prepare, prepare, around) if is_ours else prepare, *args, **kwargs)
+
+        install(undo, comfy.samplers, "encode_model_conds", encode_model_conds)
+
+    def prepare_again(self) -> None:
+        """Gives each prompt the values of the model as it is now. Hooks are off, as they were the first time."""
+        for prepare, conds in self._prepared:
+            with _applied(self._patcher, None):
+                for name, cond in prepare().items():
+                    conds[name].cond = cond.cond
+
+    def _prepare(self, prepare: Any, around: Callable[[], Any], /, **given: Any) -> dict[str, Any]:
+        before_layer, ran_a_layer = comfy.ops.run_every_op, False
+
+        def run_every_op() -> None:
+            nonlocal ran_a_layer
+            ran_a_layer = True
+            before_layer()
+
+        with ExitStack() as undo, around():
+            install(undo, comfy.ops, "run_every_op", run_every_op)
+            conds: dict[str, Any] = prepare(**given)
+        if ran_a_layer:
+            shapes = getattr(self._patcher.model, "latent_shapes", None)
+            self._prepared.append((functools.partial(self._with_shapes, shapes, prepare, given), conds))
+        return conds
+
+    def _with_shapes(self, shapes: Any, prepare: Any, given: dict[str, Any]) -> dict[str, Any]:
+        """H3 scales its sound by the model's `latent_shapes`, which a guider may have set since the first time."""
+        with ExitStack() as undo:
+            if getattr(self._patcher.model, "latent_shapes", None) is not shapes:
+                install(undo, self._patcher.model, "latent_shapes", shapes)
+            conds: dict[str, Any] = prepare(**given)
+        return conds
+
+
+@contextmanager
+def _applied(patcher: Patcher, hooks: Any) -> Iterator[None]:
+    before = patcher.current_hooks
+    patcher.apply_hooks(hooks)
+    yield
+    patcher.apply_hooks(before)

@@ -1,0 +1,65 @@
+"""Memory of ours that ComfyUI may take back between runs.
+
+ComfyUI frees memory by unloading entries from its list of loaded models, so that is where a cache must stand.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import comfy.model_management as management
+import torch
+from comfy.model_patcher import ModelPatcher
+
+
+def reclaimable_bytes(device: torch.device) -> int:
+    """What ComfyUI would get back on `device` by unloading everything on that list."""
+    loaded = (entry for entry in management.current_loaded_models if entry.device == device and entry.model)
+    return sum(entry.model_loaded_memory() for entry in loaded)
+
+
+class PackedFactors(torch.nn.Module):
+    """Holds nothing. It names our data in ComfyUI's log."""
+
+
+class LoadedData(ModelPatcher):
+    """Holds `contents`, which take `size` bytes of `device`, until ComfyUI unloads it or its owner drops it."""
+
+    def __init__(self, contents: dict[str, Any], size: int, device: torch.device) -> None:
+        super().__init__(PackedFactors(), device, torch.device("cpu"))
+        self.contents, self._bytes = contents, size
+        entry = management.LoadedModel(self)
+        entry.currently_used, entry.real_model = False, weakref.ref(self.model)
+        entry.model_finalizer = weakref.finalize(self.model, management.cleanup_models)
+        management.current_loaded_models.append(entry)
+
+    def leave(self) -> dict[str, Any]:
+        """Takes this off the list, and returns what ComfyUI has left of its contents."""
+        loaded = management.current_loaded_models
+        for index in reversed(range(len(loaded))):
+            if loaded[index].model is self:
+                loaded.pop(index).model_finalizer.detach()
+        return self.contents
+
+    def loaded_size(self) -> int:
+        return self._bytes if self.contents else 0
+
+    def model_size(self) -> int:
+        return self.loaded_size()
+
+    def current_loaded_device(self) -> torch.device:
+        device: torch.device = self.load_device
+        return device
+
+    def partially_load(self, *_: Any, **__: Any) -> int:
+        return 0
+
+    def partially_unload(self, *_: Any, **__: Any) -> int:
+        return 0  # ComfyUI then detaches it.
+
+    def detach(self, unpatch_all: bool = True) -> torch.nn.Module:
+        if unpatch_all:
+            self.contents = {}
+        model: torch.nn.Module = self.model
+        return model

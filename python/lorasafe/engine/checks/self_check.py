@@ -1,0 +1,55 @@
+"""Before a GPU first runs a kind of native leaf, small seeded regions of that kind are held to float64.
+
+What cuBLASLt and graphs do depends on the GPU, the driver and the library's release, and few of those combinations
+can be tested beforehand. The regions need no kernel that the leaf itself does not.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+
+import torch
+
+from lorasafe.engine.checks.cases import INPUTS, Case, error_of
+from lorasafe.engine.cuda.device import f16_sums
+from lorasafe.engine.executor import Executor
+from lorasafe.engine.formats import WeightFormat
+from lorasafe.engine.plans import LeafPlan
+from lorasafe.fallbacks import Fallback, Reason
+
+
+def problem(executor: Executor, leaf: LeafPlan, dtype: str, storage: WeightFormat, branch: bool) -> Fallback | None:
+    """Why ComfyUI must run this native leaf, or `None`. Each kind is tried once in a process."""
+    as_cases_name_them = {"plain": "aligned", "heads": "rope", "residual": "gate"}
+    before, after = (as_cases_name_them.get(work, work) for work in leaf.around)
+    is_fp8 = storage.kind == "float" and getattr(torch, storage.name).itemsize == 1
+    case = Case(dtype, before, storage, after, leaf.matmul, lora=None, scaled=is_fp8)
+    cases = [case._replace(lora="all"), case._replace(lora="some")] if branch else [case]
+    if branch and (before, after) == ("norm", "rope") and storage.name == dtype and leaf.matmul == "widened":
+        cases.append(cases[0]._replace(tokens=INPUTS + 1))  # Enough for the branch to be folded into the matmul.
+    if not leaf.path:
+        cases += [case._replace(tokens=1) for case in cases]  # As a modulation layer has.
+    if leaf.capture != "never":
+        cases.append(cases[0]._replace(capture="always"))
+    return next(filter(None, (_verdict(executor, case, f16_sums()) for case in cases)), None)
+
+
+@functools.cache
+def _verdict(executor: Executor, case: Case, _f16_sums: bool) -> Fallback | None:
+    """The last argument only keys the cache: that setting changes what cuBLASLt runs."""
+    try:
+        with executor.unreported():
+            error = error_of(case, executor)
+        cause = None if error <= case.tolerance else f"error {error:.1e}"
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as failure:
+        cause = str(failure)
+    if cause is None:
+        return None
+    reason = Fallback(Reason.SELF_CHECK, f"{case}: {cause}")
+    logging.warning(
+        "LoRA-Safe Compile: %s. ComfyUI runs such layers. Please report `lorasafe doctor`'s output.", reason
+    )
+    return reason
