@@ -5,7 +5,7 @@ import tempfile
 
 import pytest
 from lorasafe.comfyui.fused import autotuner
-from lorasafe.engine.tuning import FUSED, COMFY_BLOCK, COMFY_LEAVES, Choice
+from lorasafe.engine.tuning import COMFY_BLOCK, COMFY_LEAVES, FUSED, Choice
 from lorasafe.fallbacks import Reason
 
 TUNED = "tuned"

@@ -1,6 +1,6 @@
 """The main job as a user does it: the zip in custom_nodes, and ComfyUI's own MiniMax H3 template in the real server.
 
-The model is narrow and in int8, the template's LoRA is on, our node has its defaults, and so the tuner is on.
+The model is narrow and in int8, the template's LoRA is on, our node has its defaults, and so the autotuner is on.
 `scripts/windows test` runs this under Wine. Elsewhere, `--packages` names a folder that holds a zip.
 """
 

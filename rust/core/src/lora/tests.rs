@@ -152,11 +152,15 @@ fn any_file_is_read_or_refused_by_name_and_what_fits_applies() {
             Ok((fit, lora)) => {
                 assert!(lora.report(&fit).iter().all(|line| !line.contains(char::is_control)));
                 assert!(fit.mismatch.is_none() || fit.patches.is_empty());
+                // In order, since a patch may need the width that an earlier one gave its parameter.
+                let mut weights = std::collections::HashMap::new();
                 for patch in fit.patches.iter().filter(|patch| patch.change.shape().is_some()) {
                     let shape = model.parameter(&patch.key, false).unwrap().shape;
-                    let weight =
-                        super::Tensor::ones(shape, candle_core::DType::F32, &candle_core::Device::Cpu).unwrap();
-                    assert_eq!(patch.apply(&weight, 0.5).unwrap().dims()[0], shape.0);
+                    let weight = weights.entry(&patch.key).or_insert_with(|| {
+                        super::Tensor::ones(shape, candle_core::DType::F32, &candle_core::Device::Cpu).unwrap()
+                    });
+                    *weight = patch.apply(weight, 0.5).unwrap();
+                    assert_eq!(weight.dims()[0], shape.0);
                     applied += 1;
                 }
             }
