@@ -1,4 +1,4 @@
-"""The two measurements of docs/memory.md that are too large for the tests.
+"""The two measurements of docs/dev/performance.md that are too large for the tests.
 
 python scripts/measure_memory.py quantise fp8 Q8_0 Q4_K Q3_K    Linux; writes a 2.3 GB file
 python scripts/measure_memory.py cap 6                          needs a GPU and 40 GB of RAM

@@ -2,7 +2,7 @@
 
 The Rust host code is the product's own, and kernels run from the PTX that the real NVRTC makes of them. During a
 region, only that region's tensors may be read, and only its output and workspace written. Any broken rule raises
-`Violation`, even where the product recovered. docs/emulator.md lists the rules and the settings.
+`Violation`, even where the product recovered. README.md beside this file lists the settings.
 """
 
 import contextlib

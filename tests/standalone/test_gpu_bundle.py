@@ -1,4 +1,4 @@
-"""The borrowed-GPU bundle's runner and placeholders. docs/gpu-evidence.md describes the full rehearsal."""
+"""The borrowed-GPU bundle's runner and placeholders. docs/dev/testing.md describes the whole run."""
 
 import importlib.util
 import json

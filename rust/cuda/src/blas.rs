@@ -179,7 +179,7 @@ pub fn version(path: &Path) -> Result<(u32, u32)> {
     Ok((release / 10000, release / 100 % 100))
 }
 
-/// Why this release may answer `problem` wrongly and report success. docs/emulator.md has NVIDIA's numbers.
+/// Why this release may answer `problem` wrongly and report success. docs/dev/cuda.md has NVIDIA's numbers.
 fn known_fault(release: usize, problem: &Problem) -> Option<&'static str> {
     let vector = problem.x.rows == 1 || problem.weight.rows == 1;
     match release {

@@ -1,4 +1,4 @@
-"""The figures of docs/cuda.md. `pytest -s` prints the errors."""
+"""The figures of docs/dev/cuda.md. `pytest -s` prints the errors."""
 
 import itertools
 

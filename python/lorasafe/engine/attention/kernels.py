@@ -110,7 +110,7 @@ KERNELS = {
         _flash_attn, "Install it with `python -m pip install flash-attn`, using ComfyUI's Python", "flash_attn"
     ),
     "candle_flash": Kernel(
-        _candle_flash, "Build the companion wheel as docs/attention.md in the pack's source says", "lorasafe_flash"
+        _candle_flash, "Build the companion wheel as docs/dev/cuda.md in the pack's source says", "lorasafe_flash"
     ),
     "sage": Kernel(
         _sage,
