@@ -23,7 +23,7 @@ from helpers import EFFECT, TOLERANCE, MatmulCount, compiled, without_inductor
 from lorasafe.cli import models
 from lorasafe.comfyui import families
 from lorasafe.comfyui.fused.context import Context
-from lorasafe.comfyui.fused.examples import Draw
+from lorasafe.comfyui.fused.examples import RandomTensors
 from lorasafe.comfyui.sampling import placed
 from lorasafe.engine import devices, plans
 from lorasafe.engine.executor import Executor
@@ -419,7 +419,7 @@ def test_a_files_header_gives_the_blocks_of_the_loaded_model(variant):
 def test_the_example_fits_each_loaded_block_since_the_autotuner_runs_it_there(variant):
     base = variant.model()
     for path, kind, sizes in blocks_of(base):
-        draw = Draw(sys.modules[kind.comfy_module], torch.device("cpu"), torch.float32, batch=1)
+        draw = RandomTensors(sys.modules[kind.comfy_module], torch.device("cpu"), torch.float32, batch=1)
         arguments, streams = kind.example(draw, sizes, kind.plain_variant)
         results = torch.utils._pytree.tree_leaves(base.model.diffusion_model.get_submodule(path)(**arguments))
         assert [result.shape for result in results] == [stream.shape for stream in streams]
@@ -440,6 +440,6 @@ def test_the_example_builds_a_block_of_the_published_sizes(kind):
     comfyui = pytest.importorskip(kind.comfy_module)
     with torch.device("meta"):
         assert (
-            kind.sizes(kind.build(Draw(comfyui, torch.device("meta"), torch.bfloat16), kind.published))
+            kind.sizes(kind.build(RandomTensors(comfyui, torch.device("meta"), torch.bfloat16), kind.published))
             == kind.published
         )

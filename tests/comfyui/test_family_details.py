@@ -12,7 +12,7 @@ import torch
 from channels import extra_node
 from helpers import EFFECT, TOLERANCE, compiled
 from lorasafe.comfyui.families import ltx2, wan
-from lorasafe.comfyui.fused.examples import Draw
+from lorasafe.comfyui.fused.examples import RandomTensors
 from lorasafe.engine import plans
 from lorasafe.lab.comfyui import zoo
 from lorasafe.lab.comfyui.seeded import with_lora
@@ -103,7 +103,7 @@ def test_h3_keeps_its_mlp_fused_around_an_attention_that_a_newer_comfyui_passes_
     base = with_lora(H3.model(), H3.lora)
     attn = base.model.diffusion_model.blocks[0].attn
     attn.to_gate_compress = comfy.ops.manual_cast.Linear(256, 256, bias=False)
-    attn.to_gate_compress.weight.data = Draw(comfyui, torch.device("cpu"), torch.float32)(256, 256, scale=0.1)
+    attn.to_gate_compress.weight.data = RandomTensors(comfyui, torch.device("cpu"), torch.float32)(256, 256, scale=0.1)
 
     def gated(h, rope_freqs, transformer_options):
         return attn(h, rope_freqs, transformer_options) * attn.to_gate_compress(h)

@@ -51,8 +51,8 @@ class Described(BlockType):
         h = p.modulate(p.rms_norm(x, "norm"), p.modulation("scale", x))
         q, k, v = (p.linear(h, name, sizes.width, "qkv") for name in "qkv")
         attn = p.attend(p.group_rms_norm(q, "q_norm", HEAD), k, v, HEAD)
-        gated = p.gated("sigmoid", p.linear(h, "gate", sizes.width, "strict"), attn)
-        p.returns(p.add(x, p.linear(gated, "out", sizes.width, "strict")))
+        gated = p.gated("sigmoid", p.linear(h, "gate", sizes.width, "attention"), attn)
+        p.returns(p.add(x, p.linear(gated, "out", sizes.width, "attention")))
 
     def sizes(self, block):
         return Sizes(block.q.in_features)

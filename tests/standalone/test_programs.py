@@ -74,7 +74,7 @@ class RandomBlock:
 
     def linear(self, x, width):
         first = self.random.choice([0, 0, 16])
-        return self.kept(self.p.linear(x, next(self.names), first + width, "strict", range(first, first + width)))
+        return self.kept(self.p.linear(x, next(self.names), first + width, "attention", range(first, first + width)))
 
     def projected(self, x, *widths):
         """Several outputs, of one leaf or of a leaf each."""

@@ -15,7 +15,7 @@ from lorasafe.engine.regions import Branch, Up
 from lorasafe.engine.rotation import rotated
 
 Multipliers: TypeAlias = Mapping[Hashable, float]
-"""What multiplies a patch's strength now, by the patch's switch. A switch that is absent is off."""
+"""What multiplies a patch's strength now, by the range or hook that switches it. One that is absent is off."""
 ALWAYS = None
 """The switch of a patch that acts throughout a run."""
 

@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-Role = Literal["qkv", "strict", "mlp"]
-"""`qkv` leaves may be in a CUDA graph. They and the `strict` ones are what `compile_transformer_only` keeps."""
+Role = Literal["qkv", "attention", "mlp"]
+"""`qkv` leaves may be in a CUDA graph. `compile_transformer_only` keeps them and the other `attention` ones."""
 
 
 class Stream(NamedTuple):

@@ -1,4 +1,4 @@
-"""A native leaf's place in a plan: how to borrow its weight, and how to run it."""
+"""The call site of a native leaf in a plan: how to borrow its weight, and how to run it."""
 
 from __future__ import annotations
 

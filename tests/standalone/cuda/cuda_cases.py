@@ -64,7 +64,7 @@ def unrotated(leaf, group):
     return leaf._replace(branch=leaf.branch and leaf.branch._replace(down=rotate(leaf.branch.down, group)))
 
 
-class Draw:
+class RandomTensors:
     """Each tensor is a window of a larger one. With `odd`, its rows are off alignment and its widths may be too."""
 
     def __init__(self, dtype, batch=2, tokens=5, odd=False):

@@ -11,7 +11,7 @@ from cuda_cases import (
     F16,
     F32,
     FLOATS,
-    Draw,
+    RandomTensors,
     error,
     expect,
     gguf_weight,
@@ -68,7 +68,7 @@ def check(gpu, before, leaf, after, values=None, plain=None, group=256):
 @pytest.mark.parametrize("group", [1, 4, 16, 64, 256, 1024, 4096, 16384])
 def test_int8_as_stored_at_every_group_size(gpu, group):
     require(gpu, "int8", BF16)
-    draw, inputs = Draw(BF16, 1, 3), 32768 if group == 16384 else max(3 * group, 100 if group < 16 else 0)
+    draw, inputs = RandomTensors(BF16, 1, 3), 32768 if group == 16384 else max(3 * group, 100 if group < 16 else 0)
     for candidate, per_output in [("default", True), ("cublaslt", False)]:
         leaf, plain = draw.int8(24, inputs, group, 5, per_output)
         with pinned(gpu, candidate):
@@ -81,7 +81,7 @@ def test_int8_as_stored_at_every_group_size(gpu, group):
 def test_int8_as_stored_is_comfy_kitchens_arithmetic(gpu):
     kitchen = pytest.importorskip("comfy_kitchen.backends.eager.quantization")
     require(gpu, "int8")
-    draw = Draw(F32, 1, 19)
+    draw = RandomTensors(F32, 1, 19)
     x, (leaf, _) = draw.rows(512), draw.int8(48, 512, 256)
     expected = kitchen.int8_linear(x, leaf.weight, leaf.scale, leaf.bias, F32, convrot=True)
     assert error(run(gpu, x, leaf, draw.rows(48)), expected.double()) < ROUNDING[F32]
@@ -90,7 +90,7 @@ def test_int8_as_stored_is_comfy_kitchens_arithmetic(gpu):
 @each_mode
 def test_the_branch_is_within_three_per_cent(gpu, matmul):
     require(gpu, matmul, BF16)
-    draw = Draw(BF16, 1, 33)
+    draw = RandomTensors(BF16, 1, 33)
     x, leaf = draw.before("norm", 3072), draw.leaf(64, 3072, E4M3, 32, matmul, bias=False)
     leaf = leaf._replace(scale=torch.zeros(1))
     exact = expect(x, unrotated(leaf, 256 if matmul == "int8" else 1), None)
@@ -102,7 +102,7 @@ def test_the_branch_is_within_three_per_cent(gpu, matmul):
 def test_a_large_gain_on_a_quiet_channel_costs_fp8_nothing(gpu):
     """One scale from the norm's bound, √width times the largest gain, would push every other value to underflow."""
     require(gpu, "fp8", BF16)
-    draw = Draw(BF16, 1, 3)
+    draw = RandomTensors(BF16, 1, 3)
     before, leaf = draw.before("norm", 3072), draw.leaf(32, 3072, E4M3, matmul="fp8")
     before.scale[..., 7], before.x[..., 7], leaf.weight[:, 7] = 3000, 3, 0
     exact = expect(before, leaf, None)
@@ -117,7 +117,7 @@ def test_every_region(gpu, request, dtype, candidate, matmul):
     sizes = itertools.cycle([(2, 19), (3, 1), (1, 7), (2, 3), (1, 3)])
     regions = list(itertools.product(BEFORES if dtype == BF16 else ["plain", "norm"], AFTERS, [dtype, E4M3], [0, 5]))
     for before, after, storage, rank in regions if request.config.getoption("whole") else regions[1::7]:
-        draw = Draw(dtype, *next(sizes))
+        draw = RandomTensors(dtype, *next(sizes))
         leaf = draw.leaf(272, 256, storage, rank, matmul, bias=after != "gate")
         with pinned(gpu, candidate):
             check(gpu, draw.before(before, 256), leaf, draw.after(after, 272))
@@ -126,7 +126,7 @@ def test_every_region(gpu, request, dtype, candidate, matmul):
 @each_mode
 def test_unaligned_views_and_partial_loras(gpu, matmul):
     require(gpu, matmul, BF16)
-    draw = Draw(BF16, odd=True)
+    draw = RandomTensors(BF16, odd=True)
     for before, after, storage in zip(["plain", "norm", "swiglu"], AFTERS[::-1], [BF16, E4M3, E4M3], strict=True):
         branch = draw.branch(400, 256, [(61, 131, 0, 3), (0, 128, 3, 9)])
         leaf = draw.leaf(400, 256, storage, matmul=matmul)._replace(branch=branch)
@@ -145,7 +145,7 @@ def assert_within_limit(gpu, before, leaf, after):
 @each_mode
 def test_other_storages_and_the_widest_rows(gpu, matmul):
     require(gpu, matmul, BF16)
-    draw, (blocks, values) = Draw(BF16, 1, 3), gguf_weight("Q6_K", 32, 512)
+    draw, (blocks, values) = RandomTensors(BF16, 1, 3), gguf_weight("Q6_K", 32, 512)
     check(
         gpu,
         draw.rows(512),
@@ -160,7 +160,7 @@ def test_other_storages_and_the_widest_rows(gpu, matmul):
 @each_mode
 def test_a_row_of_zeros_stays_finite_and_a_nan_is_never_hidden(gpu, matmul):
     require(gpu, matmul, BF16)
-    draw = Draw(BF16, 1, 4)
+    draw = RandomTensors(BF16, 1, 4)
     x, leaf = draw.rows(256), draw.leaf(32, 256, matmul=matmul)
     x[0, 0], x[0, 1, 200], x[0, 2, 3] = 0, float("nan"), float("inf")
     out = run(gpu, x, leaf, draw.rows(32))[0]
@@ -171,13 +171,13 @@ def test_a_row_of_zeros_stays_finite_and_a_nan_is_never_hidden(gpu, matmul):
 
 def test_fp16_survives_sums_that_it_could_not_hold(gpu):
     require(gpu, "fp8")
-    draw = Draw(F16, 1, 3)
+    draw = RandomTensors(F16, 1, 3)
     leaf = draw.leaf(16, 1024, E4M3, matmul="fp8")._replace(weight=torch.full((16, 1024), 448).to(E4M3))
     check(gpu, draw.rows(1024).abs_().add_(4), leaf, draw.rows(16))
 
 
 def test_stored_fp8_after_a_norm_is_two_launches():
-    gpu, draw = emulated(), Draw(BF16, 1, 7)
+    gpu, draw = emulated(), RandomTensors(BF16, 1, 7)
     check(gpu, draw.before("norm", 256), draw.leaf(32, 256, E4M3, matmul="fp8"), draw.rows(32))
     assert [launch.name for launch in gpu.take_launches()] == [
         "produce<NormModulate<Bf16>, Quantise<E4M3>>",
@@ -188,7 +188,7 @@ def test_stored_fp8_after_a_norm_is_two_launches():
 @pytest.mark.parametrize("storage", [E4M3, BF16], ids=name)
 def test_short_sums_stay_within_rounding_at_flux2s_width(gpu, storage):
     require(gpu, "fp8", BF16)
-    draw = Draw(BF16, 1, 5)
+    draw = RandomTensors(BF16, 1, 5)
     with pinned(gpu, "cublaslt"):
         lost = check(gpu, draw.before("norm", 6144), draw.leaf(128, 6144, storage, matmul="fp8"), draw.rows(128))
     print(f"\nshort sums and rounding, on {name(storage)}: {lost:.2%}")
@@ -198,13 +198,13 @@ def test_only_16_bit_rows_after_a_norm_get_short_fp8_sums():
     gpu = emulated()
     gpu.pick_matmuls("cublaslt")
     for dtype, before, storage in itertools.product([BF16, F32], ["plain", "norm", "gelu_tanh"], [E4M3, BF16]):
-        draw = Draw(dtype)
+        draw = RandomTensors(dtype)
         run(gpu, draw.before(before, 256), draw.leaf(32, 256, storage, matmul="fp8"), draw.rows(32))
         assert any("short sums" in launch.name for launch in gpu.take_launches()) == ((dtype, before) == (BF16, "norm"))
 
 
 def test_a_mode_that_cannot_run_names_those_that_can():
-    gpu, draw = emulated((7, 5)), Draw(F16)
+    gpu, draw = emulated((7, 5)), RandomTensors(F16)
     assert (gpu.matmuls(), emulated().matmuls()) == (["widened", "int8"], ["widened", "fp8", "int8"])
     with pytest.raises(ValueError, match=r"fp8 needs sm_89 or later, and this GPU is sm_75\. Pick as_loaded or int8"):
         gpu.run(draw.rows(128), draw.leaf(16, 128, matmul="fp8"), draw.rows(16))

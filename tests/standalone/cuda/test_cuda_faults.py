@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cuda_cases import F16, Draw, check
+from cuda_cases import F16, RandomTensors, check
 from cuda_emulator import Violation, emulated
 from lorasafe import _native
 
@@ -11,7 +11,7 @@ BLAS_ALLOC_FAILED, BLAS_NOT_SUPPORTED = 3, 15
 
 
 def norm(gpu, width=1160):
-    draw = Draw(F16)
+    draw = RandomTensors(F16)
     check(gpu, draw.before("norm", width), None, draw.rows(width))
 
 
@@ -19,7 +19,7 @@ def test_a_dropped_barrier_is_caught():
     norm(emulated())
     with pytest.raises(Violation, match=r"a race|uninitialised"):
         norm(emulated(edits=[("= value;\n    __syncthreads();", "= value;")]))
-    gpu, draw = emulated(edits=[("= sum;\n    __syncthreads();", "= sum;")]), Draw(F16, 1, 1)
+    gpu, draw = emulated(edits=[("= sum;\n    __syncthreads();", "= sum;")]), RandomTensors(F16, 1, 1)
     with pytest.raises(Violation, match=r"a race|uninitialised"):
         check(gpu, draw.rows(128), draw.leaf(16, 128, torch.float8_e4m3fn), draw.rows(16))
 
@@ -30,7 +30,7 @@ def test_an_out_of_bounds_tail_is_caught():
 
 
 def test_a_misaligned_vector_is_caught():
-    gpu, draw = emulated(edits=[("(from | to) % 16 == 0", "true")]), Draw(F16, odd=True)
+    gpu, draw = emulated(edits=[("(from | to) % 16 == 0", "true")]), RandomTensors(F16, odd=True)
     with pytest.raises(Violation, match="misaligned"):
         check(gpu, draw.rows(64), None, draw.rows(64))
 
@@ -38,11 +38,11 @@ def test_a_misaligned_vector_is_caught():
 @pytest.mark.parametrize("by", [-64, 8])
 def test_a_wrong_leading_dimension_is_caught(by):
     with pytest.raises(Violation, match=r"leading dimension|out of bounds"):
-        check(emulated(seed_leading_dimension=by), *Draw(F16).qkv())
+        check(emulated(seed_leading_dimension=by), *RandomTensors(F16).qkv())
 
 
 def test_a_stale_graph_pointer_is_caught():
-    gpu, draw = emulated(seed_stale_graphs=True), Draw(F16)
+    gpu, draw = emulated(seed_stale_graphs=True), RandomTensors(F16)
     before, leaf, after = draw.qkv()
     check(gpu, before, leaf, after, capture="always")
     with pytest.raises(Violation, match=r"cuGraphLaunch.*out of bounds"):
@@ -60,7 +60,7 @@ def test_every_status_is_checked():
     """Each function that a run calls is made to fail in turn. The emulator checks that the context was put back."""
 
     def use(**settings):
-        gpu, draw = emulated(**settings), Draw(F16, 1, 1)
+        gpu, draw = emulated(**settings), RandomTensors(F16, 1, 1)
         leaf, regions = draw.qkv()[1], [draw.qkv() for _ in "ab"]
         for before, _, after in regions:
             gpu.run(before, leaf, after, "always", autotune=True)
@@ -83,7 +83,7 @@ def test_every_status_is_checked():
     [("cuModuleLoadData", OUT_OF_MEMORY), ("cuLaunchKernel", OUT_OF_MEMORY), ("cublasLtMatmul", BLAS_ALLOC_FAILED)],
 )
 def test_out_of_memory_is_torchs_error_and_the_next_run_works(function, status):
-    gpu, region = emulated(), Draw(F16).qkv()
+    gpu, region = emulated(), RandomTensors(F16).qkv()
     gpu.settings[f"fail_{function}"] = status
     with pytest.raises(torch.OutOfMemoryError, match=function):
         gpu.run(*region)
@@ -96,7 +96,7 @@ def test_out_of_memory_is_torchs_error_and_the_next_run_works(function, status):
 
 
 def test_a_refused_product_leaves_the_residual_for_the_next_candidate():
-    gpu, draw = emulated(fail_cublasLtMatmul=BLAS_NOT_SUPPORTED), Draw(F16)
+    gpu, draw = emulated(fail_cublasLtMatmul=BLAS_NOT_SUPPORTED), RandomTensors(F16)
     check(gpu, draw.rows(128), draw.leaf(16, 128), draw.after("gate", 16))
     assert gpu.take_notes() == [
         "matmuls on our kernel in 128x256 tiles: 128x16",
@@ -106,12 +106,12 @@ def test_a_refused_product_leaves_the_residual_for_the_next_candidate():
 
 def test_with_no_heuristic_cublaslt_chooses_for_itself():
     gpu = emulated(fail_cublasLtMatmulAlgoGetHeuristic=BLAS_NOT_SUPPORTED)
-    check(gpu, *Draw(F16).qkv(rank=0))
+    check(gpu, *RandomTensors(F16).qkv(rank=0))
     assert "algorithm none" in gpu.take_launches()[1].name
 
 
 def test_autotune_keeps_the_fastest_candidate_and_waits_only_once():
-    gpu, region = emulated(log_calls=True), Draw(F16, 1).qkv(rank=0)
+    gpu, region = emulated(log_calls=True), RandomTensors(F16, 1).qkv(rank=0)
     check(gpu, *region)
     assert "algorithm 0" in gpu.take_launches()[-2].name and "cuEventSynchronize" not in gpu.calls
     check(gpu, *region, autotune=True)
@@ -160,8 +160,8 @@ def test_kernels_are_cached_on_disk_and_damage_costs_a_compile(tmp_path):
 
 def test_no_size_rank_or_strength_compiles_anything():
     gpu = emulated()
-    check(gpu, *Draw(F16, 1, 3).qkv(rank=4))
+    check(gpu, *RandomTensors(F16, 1, 3).qkv(rank=4))
     gpu.compiled.clear()
     for batch, tokens, rank in [(2, 7, 1), (1, 300, 16), (3, 1, 33)]:
-        check(gpu, *Draw(F16, batch, tokens).qkv(rank=rank))
+        check(gpu, *RandomTensors(F16, batch, tokens).qkv(rank=rank))
     assert not gpu.compiled

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from cuda_cases import AFTERS, BEFORES, BF16, F16, Draw, check, error, expect, name, require, run
+from cuda_cases import AFTERS, BEFORES, BF16, F16, RandomTensors, check, error, expect, name, require, run
 from cuda_emulator import emulated
 from lorasafe.engine.regions import Activate
 
@@ -14,7 +14,7 @@ E4M3 = torch.float8_e4m3fn
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=name)
 def test_error_beside_eager(gpu, dtype):
     require(gpu, dtype=dtype)
-    draw = Draw(dtype, 1, 19)
+    draw = RandomTensors(dtype, 1, 19)
     for rank in (0, 16):
         leaf = draw.leaf(384, 1024, rank=rank)
         pairs = [
@@ -38,7 +38,7 @@ def test_error_with_outlier_channels(gpu, matmul, storage, limits):
     """Five of 3072 channels are `gain` times the rest. In the hard case their weights are that much smaller, so that
     the output consists of the small values."""
     require(gpu, matmul, BF16)
-    draw, errors = Draw(BF16, 1, 33), []
+    draw, errors = RandomTensors(BF16, 1, 33), []
     for gain, hard in [(1, False), (100, False), (20, True), (100, True)]:
         x, leaf = draw.rows(3072), draw.leaf(96, 3072, storage, matmul=matmul, bias=False)
         x[..., 100::700] *= gain
@@ -89,7 +89,7 @@ def test_launches_and_bytes_per_block(storage, matmul, candidate, without, with_
     gpu.pick_matmuls(candidate)
 
     def count(kind, rank, hidden, tokens):
-        draw = Draw(BF16, 1, tokens)
+        draw = RandomTensors(BF16, 1, tokens)
 
         def make_leaf(outputs, inputs):
             if storage == torch.int8:

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from cuda_cases import BF16, F16, TILES, Draw, check, error, expect, gguf_weight, name, pinned, run
+from cuda_cases import BF16, F16, TILES, RandomTensors, check, error, expect, gguf_weight, name, pinned, run
 from cuda_emulator import Violation, emulated
 from lorasafe.engine.regions import GateResidual, Leaf
 from weight_formats import format_of
@@ -56,7 +56,7 @@ def test_integer_sums_are_exact_on_a_whole_layer_of_flux(gpu, tile, request):
     ids=["whole", "q, k and v", "stacked", "one range"],
 )
 def test_each_up_factor_lands_on_its_outputs(gpu, tile, ups):
-    draw = Draw(F16, 1, 35)
+    draw = RandomTensors(F16, 1, 35)
     with pinned(gpu, tile):
         check(gpu, draw.rows(136), draw.leaf(392, 136)._replace(branch=draw.branch(392, 136, ups)), draw.rows(392))
 
@@ -66,15 +66,15 @@ def test_regions_on_16_bit_fp8_and_gguf_weights(gpu, dtype):
     kinds = [("norm", "rope", None), ("swiglu", "gate", torch.float8_e4m3fn), ("plain", "gate", None)]
     with pinned(gpu, "128x128"):
         for (before, after, storage), size in zip(kinds * 2, itertools.cycle([(2, 19, False), (3, 1, True)])):
-            draw, outputs = Draw(dtype, *size), 264 + 5 * size[2]
+            draw, outputs = RandomTensors(dtype, *size), 264 + 5 * size[2]
             check(gpu, draw.before(before, 136), draw.leaf(outputs, 136, storage, rank=5), draw.after(after, outputs))
-        draw, (blocks, values) = Draw(dtype, 3, 1), gguf_weight("Q4_K", 40, 256)
+        draw, (blocks, values) = RandomTensors(dtype, 3, 1), gguf_weight("Q4_K", 40, 256)
         leaf = draw.leaf(40, 256, rank=8)._replace(weight=blocks, storage=format_of("Q4_K"))
         check(gpu, draw.before("norm", 256), leaf, draw.rows(40), values)
 
 
 def test_an_int8_leaf_with_a_lora_and_a_residual_is_three_launches():
-    gpu, draw = emulated(), Draw(BF16)
+    gpu, draw = emulated(), RandomTensors(BF16)
     run(gpu, draw.before("gelu_tanh", 256), draw.int8(64, 256, 256, rank=32)[0], draw.after("gate", 64))
     assert [launch.name for launch in gpu.take_launches()] == [
         "produce<Activate<Bf16, GeluTanh>, Quantise<I8>>",
@@ -84,7 +84,7 @@ def test_an_int8_leaf_with_a_lora_and_a_residual_is_three_launches():
 
 
 def test_offsets_pass_two_to_the_31_elements(gpu):
-    far, draw = 2**31 + 4096, Draw(F16, 1, 3)
+    far, draw = 2**31 + 4096, RandomTensors(F16, 1, 3)
     if gpu.device.type == "cuda" and torch.cuda.mem_get_info()[0] < 10 * 2**30:
         pytest.skip("it needs 10 GiB of free GPU memory")
     x, out = (torch.empty(far + 64, dtype=F16).as_strided((1, 3, 64), (0, far // 2, 1)).normal_() for _ in "xy")
@@ -98,7 +98,7 @@ def test_offsets_pass_two_to_the_31_elements(gpu):
 @each_tile
 @pytest.mark.parametrize("matmul", ["int8", "fp8", "widened"])
 def test_shared_memory_has_no_bank_conflict(tile, matmul):
-    gpu, draw = emulated(count_conflicts=True), Draw(BF16)
+    gpu, draw = emulated(count_conflicts=True), RandomTensors(BF16)
     gpu.pick_matmuls(tile)
     run(gpu, draw.rows(512), draw.leaf(64, 512, rank=32, matmul=matmul), draw.rows(64))
     accesses = [each for each in gpu.shared_accesses if each.kernel.startswith(("gemm", "down"))]

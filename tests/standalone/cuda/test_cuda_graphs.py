@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cuda_cases import BF16, F16, Draw, check, error, expect, require, run
+from cuda_cases import BF16, F16, RandomTensors, check, error, expect, require, run
 from cuda_emulator import emulated, machine
 from lorasafe.engine.cuda import Events
 
@@ -16,12 +16,12 @@ def steps(gpu, region, count=1, capture="when_stable"):
 
 
 def test_a_stable_region_is_replayed_from_its_third_run(gpu):
-    region = Draw(F16).qkv()
+    region = RandomTensors(F16).qkv()
     assert [steps(gpu, region) for _ in range(4)] == [NOTHING, (1, 0, 0, []), (0, 1, 0, []), (0, 1, 0, [])]
 
 
 def test_always_captures_at_once_and_never_does_not(gpu):
-    region = Draw(F16, tokens=6).qkv()
+    region = RandomTensors(F16, tokens=6).qkv()
     assert steps(gpu, region, 3, "never") == NOTHING
     assert steps(gpu, region, 3, "always") == (1, 2, 0, [])
 
@@ -29,7 +29,7 @@ def test_always_captures_at_once_and_never_does_not(gpu):
 @pytest.mark.parametrize("matmul", ["fp8", "int8"])
 def test_an_8_bit_region_replays_to_the_same_bits(gpu, matmul):
     require(gpu, matmul, BF16)
-    region = Draw(BF16, tokens=7).qkv(torch.float8_e4m3fn, matmul=matmul)
+    region = RandomTensors(BF16, tokens=7).qkv(torch.float8_e4m3fn, matmul=matmul)
     first = run(gpu, *region, capture="always").clone()
     region[2].out.zero_()
     assert torch.equal(run(gpu, *region, capture="always"), first)
@@ -37,7 +37,7 @@ def test_an_8_bit_region_replays_to_the_same_bits(gpu, matmul):
 
 
 def test_replay_follows_every_change(gpu):
-    draw = Draw(F16, tokens=9)
+    draw = RandomTensors(F16, tokens=9)
     before, leaf, after = draw.qkv()
     steps(gpu, (before, leaf, after), 2)
 
@@ -59,15 +59,15 @@ def test_replay_follows_every_change(gpu):
 
 
 def test_weights_that_keep_moving_and_sizes_that_keep_changing_are_not_captured(gpu):
-    regions = [Draw(F16, tokens=10).qkv() for _ in range(4)]
+    regions = [RandomTensors(F16, tokens=10).qkv() for _ in range(4)]
     assert [steps(gpu, region) for region in regions] == [NOTHING] * 4
     for tokens in range(11, 15):
-        before, _, after = Draw(F16, tokens=tokens).qkv()
+        before, _, after = RandomTensors(F16, tokens=tokens).qkv()
         assert steps(gpu, (before, regions[0][1], after)) == NOTHING
 
 
 def test_only_a_native_qkv_region_is_captured(gpu):
-    draw = Draw(F16)
+    draw = RandomTensors(F16)
     before, leaf, after = draw.qkv()
     linear1 = before, draw.leaf(512, 128), draw.after("rope", 512)
     others = [(before, leaf, after.out), (before.x, leaf, draw.after("gate", 384)), (after.out, None, after)]
@@ -75,7 +75,7 @@ def test_only_a_native_qkv_region_is_captured(gpu):
 
 
 def test_a_graph_holds_the_regions_own_launches_and_replay_is_one_call():
-    gpu, region = emulated(log_calls=True), Draw(F16).qkv()
+    gpu, region = emulated(log_calls=True), RandomTensors(F16).qkv()
     steps(gpu, region)
     plain = gpu.take_launches()
     steps(gpu, region)
@@ -86,7 +86,7 @@ def test_a_graph_holds_the_regions_own_launches_and_replay_is_one_call():
 
 
 def test_moved_activations_update_the_graph_in_place():
-    gpu, draw = emulated(log_calls=True), Draw(F16)
+    gpu, draw = emulated(log_calls=True), RandomTensors(F16)
     leaf, regions = draw.qkv()[1], [draw.qkv() for _ in range(5)]
     events = [steps(gpu, (before, leaf, after)) for before, _, after in regions]
     assert events[2:] == [(0, 1, 1, [])] * 3
@@ -94,15 +94,15 @@ def test_moved_activations_update_the_graph_in_place():
 
 
 def test_a_moved_workspace_updates_the_graph():
-    gpu, region = emulated(), Draw(F16).qkv()
+    gpu, region = emulated(), RandomTensors(F16).qkv()
     steps(gpu, region, 2)
     gpu.scratch = gpu.scratch.clone()
     assert [steps(gpu, region) for _ in range(2)] == [(0, 1, 1, []), (0, 1, 0, [])]
 
 
 def test_the_cache_is_bounded_and_keeps_what_is_in_use():
-    gpu, (before, leaf, after) = emulated(skip_work=True), Draw(F16, 1, 1).qkv(rank=0)
-    others, weights = machine().emulator_executables(), Draw(F16).tensor(384 + 300, 128)
+    gpu, (before, leaf, after) = emulated(skip_work=True), RandomTensors(F16, 1, 1).qkv(rank=0)
+    others, weights = machine().emulator_executables(), RandomTensors(F16).tensor(384 + 300, 128)
     for i in range(300):
         gpu.run(before, leaf, after, "always")
         gpu.run(before, leaf._replace(weight=weights[i : i + 384]), after, "always")
@@ -115,7 +115,7 @@ def test_the_cache_is_bounded_and_keeps_what_is_in_use():
     ["invalidate_captures", "fail_cuStreamCreate", "fail_cuStreamBeginCapture_v2", "fail_cuGraphInstantiateWithFlags"],
 )
 def test_a_failed_capture_falls_back_and_is_reported_once(fault):
-    gpu, region = emulated(**{fault: 2}), Draw(F16).qkv()
+    gpu, region = emulated(**{fault: 2}), RandomTensors(F16).qkv()
     for _ in range(4):
         check(gpu, *region, capture="when_stable")
     (note,) = (note for note in gpu.take_notes() if "graph" in note)
@@ -124,7 +124,7 @@ def test_a_failed_capture_falls_back_and_is_reported_once(fault):
 
 
 def test_a_failed_update_never_replays_the_old_graph():
-    gpu, draw = emulated(fail_cuGraphExecUpdate_v2=2), Draw(F16)
+    gpu, draw = emulated(fail_cuGraphExecUpdate_v2=2), RandomTensors(F16)
     before, leaf, after = draw.qkv()
     steps(gpu, (before, leaf, after), 2)
     events = steps(gpu, (draw.before("norm", 128), leaf, after))
@@ -132,7 +132,7 @@ def test_a_failed_update_never_replays_the_old_graph():
 
 
 def test_inside_torchs_own_capture_nothing_is_replayed_or_timed():
-    gpu, region = emulated(torch_captures=True), Draw(F16).qkv()
+    gpu, region = emulated(torch_captures=True), RandomTensors(F16).qkv()
     for _ in range(3):
         check(gpu, *region, capture="always", autotune=True)
     assert gpu.take_events() == NOTHING

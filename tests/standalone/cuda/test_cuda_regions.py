@@ -12,7 +12,7 @@ from cuda_cases import (
     F32,
     FLOATS,
     GGUF_HALVES,
-    Draw,
+    RandomTensors,
     check,
     error,
     expect,
@@ -33,7 +33,7 @@ each_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=name)
 @odd_or_not
 @each_dtype
 def test_the_halves_around_a_comfyui_leaf(gpu, dtype, odd):
-    draw = Draw(dtype, odd=odd)
+    draw = RandomTensors(dtype, odd=odd)
     for width in (384 + 5 * odd, 4224 + 5 * odd):  # One warp, and then several warps and several tiles.
         for kind in BEFORES:
             check(gpu, draw.before(kind, width), None, draw.rows(width))
@@ -53,7 +53,7 @@ def test_every_region_with_a_leaf(gpu, dtype, odd):
     outputs, inputs = 400 + 5 * odd, 136 + 5 * odd
     sizes = itertools.cycle([(2, 19), (1, 1), (3, 1), (1, 7), (2, 3)])
     for before, after, rank in itertools.product(BEFORES, AFTERS, [0, 5]):
-        draw = Draw(dtype, *next(sizes), odd)
+        draw = RandomTensors(dtype, *next(sizes), odd)
         leaf = draw.leaf(outputs, inputs, rank=rank, bias=after != "gate")
         check(gpu, draw.before(before, inputs), leaf, draw.after(after, outputs))
 
@@ -72,7 +72,7 @@ def test_every_region_with_a_leaf(gpu, dtype, odd):
     ids=["whole", "rank 1", "q, k and v", "stacked", "overlapping", "one range"],
 )
 def test_each_up_factor_lands_on_its_outputs(gpu, ups, storage):
-    draw = Draw(F32)
+    draw = RandomTensors(F32)
     leaf = draw.leaf(384, 128, storage)._replace(branch=draw.branch(384, 128, ups))
     check(gpu, draw.before("norm", 128), leaf, draw.rows(384))
 
@@ -83,7 +83,7 @@ def test_each_up_factor_lands_on_its_outputs(gpu, ups, storage):
     ids=["rank 1", "rank 4", "a stack"],
 )
 def test_no_rank_takes_a_product_off_cublaslts_128_bit_kernels(ups):
-    gpu, draw = emulated(), Draw(BF16, 1)
+    gpu, draw = emulated(), RandomTensors(BF16, 1)
     branch = draw.branch(384, 128, ups)
     branch = branch._replace(ups=tuple(up._replace(factor=up.factor.contiguous()) for up in branch.ups))
     check(gpu, draw.rows(128), draw.leaf(384, 128)._replace(branch=branch), draw.rows(384))
@@ -99,7 +99,7 @@ def test_a_token_or_two_on_a_weight_of_another_format(gpu, dtype, odd):
     outputs, inputs = 48 + 5 * odd, 1160  # A warp's second round of loads is partly past the end.
     loras = [None, [(0, outputs, 0, 8)], [(16, 16, 0, 3)]]
     for size, ups in itertools.product([(1, 1), (2, 1), (1, 2)], loras):
-        draw = Draw(dtype, *size, odd)
+        draw = RandomTensors(dtype, *size, odd)
         leaf = draw.leaf(outputs, inputs, FP8[0], bias=size != (1, 2))
         check(
             gpu, draw.rows(inputs), leaf._replace(branch=ups and draw.branch(outputs, inputs, ups)), draw.rows(outputs)
@@ -108,7 +108,7 @@ def test_a_token_or_two_on_a_weight_of_another_format(gpu, dtype, odd):
 
 @pytest.mark.parametrize("format", GGUF_HALVES)
 def test_a_token_on_gguf_blocks(gpu, format):
-    draw, (blocks, values) = Draw(F32, 1, 1), gguf_weight(format, 24, 1280)
+    draw, (blocks, values) = RandomTensors(F32, 1, 1), gguf_weight(format, 24, 1280)
     check(
         gpu,
         draw.rows(1280),
@@ -119,7 +119,7 @@ def test_a_token_on_gguf_blocks(gpu, format):
 
 
 def test_a_modulation_layer_is_one_launch_that_reads_its_weight_once():
-    gpu, draw = emulated(count_bytes=True), Draw(BF16, 2, 1)
+    gpu, draw = emulated(count_bytes=True), RandomTensors(BF16, 2, 1)
     gpu.memory_limit = 0  # It needs no workspace.
     check(gpu, draw.rows(256), draw.leaf(768, 256, FP8[0]), draw.rows(768))
     ((_, kernel, moved),) = gpu.take_launches()
@@ -129,7 +129,7 @@ def test_a_modulation_layer_is_one_launch_that_reads_its_weight_once():
 @pytest.mark.parametrize(("storage", "rank"), [(None, 0), (None, 8), (FP8[0], 8)], ids=["plain", "branch", "folded"])
 def test_f16_sums_are_as_good_as_16_bits_allow(gpu, allow_f16_sums, storage, rank):
     allow_f16_sums(True)
-    draw = Draw(F16)
+    draw = RandomTensors(F16)
     region = draw.before("norm", 256), draw.leaf(384, 256, storage, rank), draw.after("rope", 384)
     exact = expect(*region)
     assert error(run(gpu, *region), exact) < 2**-11 * (256 / 16) ** 0.5  # A rounding for each 16 inputs.
@@ -138,7 +138,7 @@ def test_f16_sums_are_as_good_as_16_bits_allow(gpu, allow_f16_sums, storage, ran
 def test_only_the_main_f16_product_follows_torchs_accumulation_setting(allow_f16_sums):
     gpu = emulated()
     for dtype, storage in itertools.product(FLOATS, [None, FP8[0]]):
-        region = Draw(dtype, 1).qkv(storage, rank=8)
+        region = RandomTensors(dtype, 1).qkv(storage, rank=8)
         for allowed in (True, True, False):  # The last two replay a graph.
             allow_f16_sums(allowed)
             run(gpu, *region, capture="always")
@@ -149,7 +149,7 @@ def test_only_the_main_f16_product_follows_torchs_accumulation_setting(allow_f16
 def test_a_stored_weight_is_folded_only_where_that_moves_fewer_bytes():
     gpu = emulated()
     for tokens, inputs in [(250, 128), (263, 128 + 64)]:
-        draw = Draw(BF16, 1, tokens)
+        draw = RandomTensors(BF16, 1, tokens)
         check(gpu, draw.before("norm", 128), draw.leaf(32, 128, rank=8), draw.rows(32))
         assert f"{tokens}x{inputs}x32" in gpu.take_launches()[-1].name
 
@@ -158,7 +158,7 @@ def test_a_stored_weight_is_folded_only_where_that_moves_fewer_bytes():
 def test_float_weights_are_widened(gpu, dtype):
     require(gpu, dtype=dtype)
     for storage, odd in itertools.product(FLOATS + FP8, [False, True]):
-        draw = Draw(dtype, odd=odd)
+        draw = RandomTensors(dtype, odd=odd)
         leaf = draw.leaf(24, 136 + odd, storage)._replace(scale=torch.tensor(1 / 512))
         check(gpu, draw.rows(136 + odd), leaf, draw.rows(24))
 
@@ -187,13 +187,13 @@ def test_gguf_blocks_are_widened_as_the_gguf_package_does(gpu, format):
 
 
 def test_a_gguf_leaf_with_a_lora(gpu):
-    draw, (blocks, values) = Draw(F16), gguf_weight("Q4_K", 384, 256)
+    draw, (blocks, values) = RandomTensors(F16), gguf_weight("Q4_K", 384, 256)
     leaf = draw.leaf(384, 256, rank=8)._replace(weight=blocks, storage=format_of("Q4_K"))
     check(gpu, draw.before("norm", 256), leaf, draw.after("rope", 384), values)
 
 
 def test_expanded_tensors_are_read_as_torch_reads_them(gpu):
-    draw = Draw(F32)
+    draw = RandomTensors(F32)
     leaf = draw.leaf(24, 128, rank=4)
     for x in (draw.tensor(1, 5, 128), draw.tensor(2, 1, 128), draw.tensor(5, 2, 128).transpose(0, 1)):
         check(gpu, x.expand(2, 5, 128), leaf, draw.tensor(5, 2, 24).transpose(0, 1))
@@ -201,7 +201,7 @@ def test_expanded_tensors_are_read_as_torch_reads_them(gpu):
 
 
 def test_a_norm_survives_an_offset_far_larger_than_the_spread(gpu):
-    draw = Draw(F32)
+    draw = RandomTensors(F32)
     before = draw.before("norm", 3072)
     before.x.add_(1000)
     exact = torch.nn.functional.layer_norm(before.x.double(), (3072,), eps=1e-6) * (1 + before.scale) + before.shift
@@ -241,7 +241,7 @@ def test_offsets_pass_two_to_the_31_elements(gpu, axis):
         pytest.skip("it needs 10 GiB of free GPU memory")
     shape, strides = ((2, 1, 384), (far, 0, 1)) if axis == "batch" else ((1, 3, 384), (0, far // 2, 1))
     x, out = (torch.empty(far + 384, dtype=F16).as_strided(shape, strides).normal_() for _ in "xy")
-    draw = Draw(F16, *shape[:2])
+    draw = RandomTensors(F16, *shape[:2])
     norm, rope, gate = draw.before("norm", 384), draw.after("rope", 384), draw.after("gate", 384)
     near_x, near_out = x.contiguous(), out.contiguous()
     for before, after in [
@@ -257,23 +257,23 @@ def test_offsets_pass_two_to_the_31_elements(gpu, axis):
 
 
 def test_no_tokens_is_no_work(gpu):
-    draw = Draw(F16, tokens=0)
+    draw = RandomTensors(F16, tokens=0)
     assert run(gpu, *draw.qkv()).shape == (2, 0, 384)
 
 
 def test_what_the_kernels_cannot_take_is_refused_before_any_write(gpu):
-    draw = Draw(F16, 1, 1)
+    draw = RandomTensors(F16, 1, 1)
     wide = torch.ones(1, 1, 16392, dtype=F16)
     with pytest.raises(ValueError, match="16392 columns, and the CUDA kernels take at most 16384"):
         gpu.run(NormModulate(wide, wide, wide, 1e-6), None, wide.clone())
     with pytest.raises(ValueError, match="65536 batch entries"):
         gpu.run(torch.ones(65536, 1, 8), None, torch.ones(65536, 1, 8))
-    leaf = draw.leaf(16, 128)._replace(branch=Draw(F32).leaf(16, 128, rank=2).branch)
+    leaf = draw.leaf(16, 128)._replace(branch=RandomTensors(F32).leaf(16, 128, rank=2).branch)
     with pytest.raises(ValueError, match="down factor: expected F16"):
         gpu.run(draw.rows(128), leaf, draw.rows(16))
 
 
 def test_autotune_leaves_the_result_alone(gpu):
-    draw = Draw(F16)
+    draw = RandomTensors(F16)
     for after in AFTERS:
         check(gpu, draw.before("norm", 136), draw.leaf(264, 136, rank=4), draw.after(after, 264), autotune=True)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cuda_cases import BF16, F16, F32, Draw, check, error, expect, pinned, run
+from cuda_cases import BF16, F16, F32, RandomTensors, check, error, expect, pinned, run
 from cuda_emulator import emulated
 from lorasafe import _native
 from lorasafe.engine.cuda import device
@@ -17,14 +17,14 @@ def timed(choices=None, **settings):
 
 
 def gated_int8(gpu, tokens=5):
-    draw = Draw(BF16, 2, tokens)
+    draw = RandomTensors(BF16, 2, tokens)
     before, (leaf, plain), after = draw.before("norm", 64), draw.int8(32, 64, 64, rank=8), draw.after("gate", 32)
     exact = expect(before, plain, after)
     assert error(run(gpu, before, leaf, after), exact) < 0.02, "trials leave the residual alone"
 
 
 def gated(gpu, dtype=F16, tokens=5, batch=2, rank=0):
-    draw = Draw(dtype, batch, tokens)
+    draw = RandomTensors(dtype, batch, tokens)
     check(gpu, draw.before("norm", 64), draw.leaf(32, 64, rank=rank), draw.after("gate", 32))
 
 
@@ -99,7 +99,7 @@ def test_a_refusal_moves_to_the_next_candidate(policy, dtype, capability, next_c
 @pytest.mark.parametrize("version", [120803, 130501])
 @pytest.mark.parametrize(("dtype", "storage"), [(F16, None), (F32, None), (BF16, torch.float8_e4m3fn)])
 def test_one_token_is_right_on_the_releases_that_lose_its_bias_or_refuse_it(version, dtype, storage):
-    gpu, draw = emulated(cublaslt_version=version, nvrtc_major=version // 10000), Draw(dtype, 1, 1)
+    gpu, draw = emulated(cublaslt_version=version, nvrtc_major=version // 10000), RandomTensors(dtype, 1, 1)
     check(gpu, draw.rows(64), draw.leaf(32, 64, storage, rank=4), draw.rows(32))
     assert candidates(gpu)[1] == {"cublaslt": REFUSED}
 
@@ -114,7 +114,7 @@ def test_int8_is_right_on_the_release_that_miscounts_it(capability, candidate):
 @pytest.mark.parametrize("storage", [None, torch.float8_e4m3fn, torch.float8_e5m2])
 def test_the_last_resort_takes_every_type_and_odd_sizes(gpu, storage):
     matmul = "fp8" if storage and "fp8" in gpu.matmuls() else "widened"
-    draw = Draw(F16, odd=not storage)
+    draw = RandomTensors(F16, odd=not storage)
     before, leaf = draw.rows(48 if storage else 45), draw.leaf(19, 48 if storage else 45, storage, 3, matmul)
     after = draw.after("gate", 19)
     exact = expect(before, leaf, after)
@@ -142,7 +142,7 @@ def test_under_a_placement_no_trial_takes_more_than_the_default_candidate_and_cu
         gpu, sizes = emulated(skip_work=True, skip_kernels=True), []
         gpu.pick_matmuls(policy), gpu.begin_run(False, placed)
         gpu.workspace = lambda size, allocate=gpu.workspace: sizes.append(size) or allocate(size)
-        draw = Draw(BF16, 1, 1024)
+        draw = RandomTensors(BF16, 1, 1024)
         gpu.run(draw.before("norm", 64), draw.int8(2048, 64, 64)[0], draw.after("gate", 2048))
         return max(sizes)
 
@@ -173,7 +173,7 @@ def test_a_second_process_times_nothing_unless_its_device_or_a_library_differs(t
 
 
 def test_the_algorithm_that_max_autotune_found_is_stored_and_serves_that_mode_alone(tmp_path):
-    region = Draw(F32, 1).qkv(rank=0)
+    region = RandomTensors(F32, 1).qkv(rank=0)
     check(timed(tmp_path), *region, autotune=True)
     gpu = timed(tmp_path, costs={"algorithm 2": 9})
     for autotune, algorithm in ((True, "algorithm 2"), (False, "algorithm 0")):
@@ -201,11 +201,11 @@ def test_the_environment_can_pin_the_defaults(monkeypatch, value, policy):
 
 def test_a_shape_is_lowered_once_wherever_its_tensors_lie():
     gpu = emulated()
-    regions = [Draw(F16).qkv() for _ in range(3)]
+    regions = [RandomTensors(F16).qkv() for _ in range(3)]
     for region in regions:
         check(gpu, *region)
     assert gpu.take_chosen().lowered == 1
-    check(gpu, *Draw(F16, odd=True).qkv())
+    check(gpu, *RandomTensors(F16, odd=True).qkv())
     rope = regions[0][2]
     for x in (rope.out, regions[1][2].out):  # In place, and then from another tensor of the same shape.
         check(gpu, x, None, rope)
@@ -220,6 +220,6 @@ def test_int8_is_offered_only_with_tensor_cores(card, offered):
 
 
 def test_a_token_in_scaled_fp8_is_not_quantised():
-    gpu, draw = emulated(), Draw(BF16, 1, 1)
+    gpu, draw = emulated(), RandomTensors(BF16, 1, 1)
     check(gpu, draw.rows(256), draw.leaf(48, 256, torch.float8_e4m3fn, matmul="fp8"), draw.rows(48))
     assert [launch.name for launch in gpu.take_launches()] == ["few<E4M3, Bf16>"]

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from lorasafe.comfyui.fused.calls import BlockCall
-    from lorasafe.comfyui.fused.examples import Draw
+    from lorasafe.comfyui.fused.examples import RandomTensors
 
 HEAD = 128
 
@@ -90,12 +90,12 @@ class _Block(BlockType):
         pe = call.given["pe"]
         return {"pe": pe.reshape(len(pe), -1, 2 * HEAD)} if call.variant.rope else {}
 
-    def build(self, draw: Draw, sizes: Sizes) -> Any:
+    def build(self, draw: RandomTensors, sizes: Sizes) -> Any:
         cls = getattr(draw.comfyui, self.comfy_class.rpartition(".")[2])
         form = {"mlp_ratio": sizes.mlp / sizes.hidden, "modulation": sizes.modulated, "mlp_silu_act": sizes.swiglu}
         return cls(sizes.hidden, sizes.hidden // HEAD, **form, **draw.building)
 
-    def _example(self, draw: Draw, sizes: Sizes, variant: Variant) -> tuple[dict[str, Any], Any]:
+    def _example(self, draw: RandomTensors, sizes: Sizes, variant: Variant) -> tuple[dict[str, Any], Any]:
         """The arguments that both types take, and a maker of ready modulations."""
         batch, tokens, rows = draw.batch, draw.tokens, 2 if variant.spans else 1
         arguments = {
@@ -137,7 +137,7 @@ class DoubleBlock(_Block):
             return *_normed(p, q, k, f"{name}_attn.norm", pe and p.part(pe, x.stream)), v
 
         def finish(x: Value, name: str) -> Value:
-            x = p.add_gated(x, p.linear(p.part(attn, x.stream), f"{name}_attn.proj", hidden, "strict"), f"{name}1")
+            x = p.add_gated(x, p.linear(p.part(attn, x.stream), f"{name}_attn.proj", hidden, "attention"), f"{name}1")
             mlp, h = f"{name}_mlp", p.modulated(p.layer_norm(x, f"{name}_norm2"), f"{name}2")
             p.replaces("nn.Sequential", mlp)
             y = _activated(p, p.linear(h, f"{mlp}.0", sizes.mlp_in, "mlp"), f"{mlp}.1", sizes)
@@ -173,7 +173,7 @@ class DoubleBlock(_Block):
         img, txt = call.compute(inputs, spans)
         return img, txt
 
-    def example(self, draw: Draw, sizes: Sizes, variant: Variant) -> Example:
+    def example(self, draw: RandomTensors, sizes: Sizes, variant: Variant) -> Example:
         arguments, mod = self._example(draw, sizes, variant)
         text = draw.tokens // 3
         img, txt = draw(draw.batch, draw.tokens - text, sizes.hidden), draw(draw.batch, text, sizes.hidden)
@@ -195,7 +195,7 @@ class SingleBlock(_Block):
         pe = p.table("pe", x.stream, 2 * HEAD) if variant.rope else None
 
         def linear1(only: range | None = None) -> Value:
-            return p.linear(p.modulated(p.layer_norm(x, "pre_norm"), "mod"), "linear1", outputs, "strict", only)
+            return p.linear(p.modulated(p.layer_norm(x, "pre_norm"), "mod"), "linear1", outputs, "attention", only)
 
         if p.chunked:  # Only q, k and v are held for every token. The MLP's outputs are made after attention.
             q, k, v = p.split(linear1(range(3 * hidden)), hidden, hidden, hidden)
@@ -203,7 +203,7 @@ class SingleBlock(_Block):
             q, k, v, mlp = p.split(linear1(), hidden, hidden, hidden, sizes.mlp_in)
         attn = p.attend(*_normed(p, q, k, "norm", pe), v, HEAD, **asked(variant, "attn_mask", "pe"))
         mlp = linear1(range(3 * hidden, outputs)) if p.chunked else mlp
-        y = p.linear(p.beside(attn, _activated(p, mlp, "mlp_act", sizes)), "linear2", hidden, "strict")
+        y = p.linear(p.beside(attn, _activated(p, mlp, "mlp_act", sizes)), "linear2", hidden, "attention")
         p.returns(p.clamp_fp16(p.add_gated(x, y, "mod")))
 
     def sizes(self, block: Any) -> Sizes:
@@ -225,7 +225,7 @@ class SingleBlock(_Block):
         inputs = {"x": x, "mod.shift": mod.shift, "mod.scale": mod.scale, "mod.gate": mod.gate, **self._table(call)}
         return call.compute(inputs, {"x": _spans(call.given["modulation_dims"], x)})[0]
 
-    def example(self, draw: Draw, sizes: Sizes, variant: Variant) -> Example:
+    def example(self, draw: RandomTensors, sizes: Sizes, variant: Variant) -> Example:
         arguments, mod = self._example(draw, sizes, variant)
         x = draw(draw.batch, draw.tokens, sizes.hidden)
         arguments |= {} if sizes.modulated else {"vec": mod()}

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from lorasafe.comfyui.fused.calls import BlockCall
-    from lorasafe.comfyui.fused.examples import Draw
+    from lorasafe.comfyui.fused.examples import RandomTensors
 
 HEAD = 128
 NORM: dict[str, Any] = {"kind": "RMSNorm", "weight_offset": 1}
@@ -64,12 +64,12 @@ class _Block(BlockType):
         h = entering(x, "pre")
         q, k, v = (p.linear(h, f"attn.w{name}", hidden if name == "q" else keys, "qkv") for name in "qkv")
         # Beside q, k and v, the gate shares their input. In chunks it waits, and is never held for every token.
-        gate = None if p.chunked else p.linear(h, "attn.gate", hidden, "strict")
+        gate = None if p.chunked else p.linear(h, "attn.gate", hidden, "attention")
         q = p.rope(p.group_rms_norm(q, "attn.qknorm.qnorm", HEAD, **NORM), pe, HEAD)
         k = p.rope(p.group_rms_norm(k, "attn.qknorm.knorm", HEAD, **NORM), pe, HEAD)
         attn = p.attend(q, k, v, HEAD, "attn", **asked(variant, "mask", "freqs"))
-        y = p.gated("sigmoid", gate or p.linear(h, "attn.gate", hidden, "strict"), attn)
-        x = leaving(x, p.linear(y, "attn.wo", hidden, "strict"), "pre")
+        y = p.gated("sigmoid", gate or p.linear(h, "attn.gate", hidden, "attention"), attn)
+        x = leaving(x, p.linear(y, "attn.wo", hidden, "attention"), "pre")
 
         h = entering(x, "post")
         y = p.gated("silu", p.linear(h, "mlp.gate", mlp, "mlp"), p.linear(h, "mlp.up", mlp, "mlp"))
@@ -93,12 +93,12 @@ class _Block(BlockType):
     def narrow(self, sizes: Sizes) -> Sizes:
         return Sizes(4 * HEAD, 2 * HEAD, 3 * HEAD) if sizes.keys < sizes.hidden else Sizes(2 * HEAD, 2 * HEAD, 2 * HEAD)
 
-    def build(self, draw: Draw, sizes: Sizes) -> Any:
+    def build(self, draw: RandomTensors, sizes: Sizes) -> Any:
         cls = getattr(draw.comfyui, self.comfy_class.rpartition(".")[2])
         multiplier = sizes.mlp // (2 * sizes.hidden // 3)  # ComfyUI rounds the product up to a multiple of 128.
         return cls(sizes.hidden, sizes.hidden // HEAD, multiplier, kvheads=sizes.keys // HEAD, **draw.building)
 
-    def example(self, draw: Draw, sizes: Sizes, variant: Variant) -> Example:
+    def example(self, draw: RandomTensors, sizes: Sizes, variant: Variant) -> Example:
         batch, tokens = draw.batch, draw.tokens
         patches = {
             kind: getattr(draw, kind) for kind in ("attn1_patch", "attn1_output_patch") if getattr(variant, kind)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from lorasafe.comfyui.fused.calls import BlockCall
-    from lorasafe.comfyui.fused.examples import Draw
+    from lorasafe.comfyui.fused.examples import RandomTensors
 
 LAYERS = "comfy.ldm.lightricks.model"
 GUIDES = {
@@ -160,7 +160,7 @@ class Block(BlockType):
             is_modulated = sizes.modulated_text or not is_text
             h = modulated(x, path) if is_modulated else p.bare_rms_norm(x, 1e-6)
             context = h if is_self else modulated(context, f"{path}.context", not is_text) if is_modulated else context
-            gates = p.linear(h, f"{path}.to_gate_logits", width // head, "strict") if sizes.gated else None
+            gates = p.linear(h, f"{path}.to_gate_logits", width // head, "attention") if sizes.gated else None
             if is_self and variant.perturbed:
                 p.leaves_alone(*(f"{path}.{name}" for name in ("to_q", "to_k", "q_norm", "k_norm")))
                 attn = p.linear(h, f"{path}.to_v", width, "qkv")
@@ -176,7 +176,7 @@ class Block(BlockType):
             p.replaces("identity", f"{path}.to_out.1")
             gate = modulation(f"{path}.gate", x) if is_modulated else None
             attn = p.gated("double_sigmoid", gates, attn) if gates else attn
-            y = p.linear(attn, f"{path}.to_out.0", x.width, "strict")
+            y = p.linear(attn, f"{path}.to_out.0", x.width, "attention")
             return p.add(x, p.gate(y, gate) if gate else y)
 
         def mlp(path: str, sublayer: Sublayer) -> Value:
@@ -260,13 +260,13 @@ class Block(BlockType):
     def narrow(self, sizes: Sizes) -> Sizes:
         return sizes._replace(v=Widths(256, sizes.v.head, 1024), a=Widths(256, sizes.a.head, 1024))
 
-    def build(self, draw: Draw, sizes: Sizes) -> Any:
+    def build(self, draw: RandomTensors, sizes: Sizes) -> Any:
         v, a, form = sizes.v, sizes.a, {"apply_gated_attention": sizes.gated}
         widths = v.hidden, a.hidden, v.hidden // v.head, a.hidden // a.head, v.head, a.head, v.hidden, a.hidden
         form["cross_attention_adaln"] = sizes.modulated_text
         return draw.comfyui.BasicAVTransformerBlock(*widths, **form, **draw.building)
 
-    def example(self, draw: Draw, sizes: Sizes, variant: Variant) -> Example:
+    def example(self, draw: RandomTensors, sizes: Sizes, variant: Variant) -> Example:
         streams, rotations, timesteps = _needs(variant.runs, sizes.modulated_text)
         frame, runs = max(draw.tokens // 3, 1), variant.runs
         tokens = {"v": 3 * frame, "a": 5 * ("a" in streams), "v_context": 3, "a_context": 3}

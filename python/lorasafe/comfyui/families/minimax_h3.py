@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from lorasafe.comfyui.fused.calls import BlockCall
-    from lorasafe.comfyui.fused.examples import Draw
+    from lorasafe.comfyui.fused.examples import RandomTensors
 
 HEAD = 128
 ROTATED = 96
@@ -69,7 +69,7 @@ class Block(BlockType):
             q, k, v = p.split(p.linear(h, "attn.qkv_proj", 3 * width, "qkv"), width, width, width)
             q = p.rope(p.group_rms_norm(q, "attn.q_norm", HEAD), pe, HEAD, rotated=ROTATED, split_half=True)
             k = p.rope(p.group_rms_norm(k, "attn.k_norm", HEAD), pe, HEAD, rotated=ROTATED, split_half=True)
-            y = p.linear(p.attend(q, k, v, HEAD, "attn"), "attn.out_proj", hidden, "strict")
+            y = p.linear(p.attend(q, k, v, HEAD, "attn"), "attn.out_proj", hidden, "attention")
         x = p.add_gated(x, y, "attn")
 
         p.replaces("MLP", "mlp")
@@ -105,11 +105,11 @@ class Block(BlockType):
     def narrow(self, sizes: Sizes) -> Sizes:
         return Sizes(HEAD, 2 * HEAD, 2 * HEAD, 64, sizes.pruned)
 
-    def build(self, draw: Draw, sizes: Sizes) -> Any:
+    def build(self, draw: RandomTensors, sizes: Sizes) -> Any:
         widths = sizes.hidden, sizes.attention // HEAD, HEAD, sizes.mlp, sizes.time
         return draw.comfyui.DiTBlock(*widths, 1e-5, 1e-5, apply_silu=not sizes.pruned, **draw.building)
 
-    def example(self, draw: Draw, sizes: Sizes, variant: Variant) -> Example:
+    def example(self, draw: RandomTensors, sizes: Sizes, variant: Variant) -> Example:
         x, time = draw(draw.tokens, sizes.hidden), draw(2, sizes.time)
         arguments = {
             "x": x,

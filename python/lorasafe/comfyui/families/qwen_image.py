@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from lorasafe.comfyui.fused.calls import BlockCall
-    from lorasafe.comfyui.fused.examples import Draw
+    from lorasafe.comfyui.fused.examples import RandomTensors
 
 HEAD = 128
 MODULATIONS = ("1.shift", "1.scale", "1.gate", "2.shift", "2.scale", "2.gate")
@@ -80,7 +80,7 @@ class Block(BlockType):
             return q, p.rope(p.group_rms_norm(k, norms.format("k"), HEAD), table, HEAD), v
 
         def finish(x: Value, out: str) -> Value:
-            name, y = x.stream.name, p.linear(p.part(attn, x.stream), out, hidden, "strict")
+            name, y = x.stream.name, p.linear(p.part(attn, x.stream), out, hidden, "attention")
             x = p.add_gated(x, y, f"{name}1")
             h, mlp = modulated(x, 2), f"{name}_mlp"
             y = p.linear(p.gelu_tanh(p.linear(h, f"{mlp}.net.0.proj", sizes.mlp, "mlp")), f"{mlp}.net.2", hidden, "mlp")
@@ -132,10 +132,10 @@ class Block(BlockType):
     def narrow(self, sizes: Sizes) -> Sizes:
         return Sizes(2 * HEAD, 8 * HEAD)
 
-    def build(self, draw: Draw, sizes: Sizes) -> Any:
+    def build(self, draw: RandomTensors, sizes: Sizes) -> Any:
         return draw.comfyui.QwenImageTransformerBlock(sizes.hidden, sizes.hidden // HEAD, HEAD, **draw.building)
 
-    def example(self, draw: Draw, sizes: Sizes, variant: Variant) -> Example:
+    def example(self, draw: RandomTensors, sizes: Sizes, variant: Variant) -> Example:
         batch, text = draw.batch, draw.tokens // 3
         img, txt = draw(batch, draw.tokens - text, sizes.hidden), draw(batch, text, sizes.hidden)
         arguments = {

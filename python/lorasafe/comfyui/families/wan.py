@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from lorasafe.comfyui.fused.calls import BlockCall
-    from lorasafe.comfyui.fused.examples import Draw
+    from lorasafe.comfyui.fused.examples import RandomTensors
 
 HEAD = 128
 MODULATIONS = ("attn.shift", "attn.scale", "attn.gate", "ffn.shift", "ffn.scale", "ffn.gate")
@@ -56,7 +56,7 @@ def _transformed(p: Program, read: Callable[[], Value], sizes: Sizes, variant: V
     q, k, v = (p.linear(h, f"self_attn.{name}", hidden, "qkv") for name in "qkv")
     q = p.rope(p.group_rms_norm(q, "self_attn.norm_q", hidden), freqs, HEAD)
     k = p.rope(p.group_rms_norm(k, "self_attn.norm_k", hidden), freqs, HEAD)
-    y = p.linear(p.attend(q, k, v, HEAD, "self_attn", patched=variant.attn1_patch), "self_attn.o", hidden, "strict")
+    y = p.linear(p.attend(q, k, v, HEAD, "self_attn", patched=variant.attn1_patch), "self_attn.o", hidden, "attention")
     x = p.add_gated(read(), y, "attn")
 
     p.replaces("WanI2VCrossAttention" if sizes.image else "WanT2VCrossAttention", "cross_attn")
@@ -64,7 +64,7 @@ def _transformed(p: Program, read: Callable[[], Value], sizes: Sizes, variant: V
     q = p.group_rms_norm(q, "cross_attn.norm_q", hidden)
     of_image = sizes.image and p.attend(q, *keys_and_values("image", "_img"), HEAD, "cross_attn", exact=True)
     attn = p.attend(q, *keys_and_values("text", ""), HEAD, "cross_attn")
-    x = p.add(x, p.linear(p.add(attn, of_image) if of_image else attn, "cross_attn.o", hidden, "strict"))
+    x = p.add(x, p.linear(p.add(attn, of_image) if of_image else attn, "cross_attn.o", hidden, "attention"))
     x = p.callback("attn2_patches", x) if variant.attn2_patch else x
 
     p.replaces("WanFeedForward", "ffn", formerly="nn.Sequential")
@@ -119,13 +119,13 @@ class Block(BlockType):
     def narrow(self, sizes: Sizes) -> Sizes:
         return sizes._replace(hidden=2 * HEAD, mlp=2 * HEAD)
 
-    def build(self, draw: Draw, sizes: Sizes, **form: Any) -> Any:
+    def build(self, draw: RandomTensors, sizes: Sizes, **form: Any) -> Any:
         cls = getattr(draw.comfyui, self.comfy_class.rpartition(".")[2])
         widths = sizes.hidden, sizes.mlp, sizes.hidden // HEAD
         form |= {"cross_attn_norm": True, "operation_settings": draw.building}
         return cls("i2v_cross_attn" if sizes.image else "t2v_cross_attn", *widths, **form)
 
-    def example(self, draw: Draw, sizes: Sizes, variant: Variant) -> Example:
+    def example(self, draw: RandomTensors, sizes: Sizes, variant: Variant) -> Example:
         x, frames = draw(draw.batch, draw.tokens, sizes.hidden), [2] * variant.by_frame
         x = x.mT.contiguous().mT if variant.transposed else x
         arguments = {
@@ -151,17 +151,17 @@ class VaceBlock(Block):
     def program(self, p: Program, sizes: Sizes, variant: Variant) -> None:
         c = p.tokens("c", sizes.hidden)
         if sizes.first:
-            c = p.add(p.tokens("x", sizes.hidden, beside=c), p.linear(c, "before_proj", sizes.hidden, "strict"))
+            c = p.add(p.tokens("x", sizes.hidden, beside=c), p.linear(c, "before_proj", sizes.hidden, "attention"))
         result = _transformed(p, lambda: c, sizes, variant)
-        p.returns(p.linear(result, "after_proj", sizes.hidden, "strict"), result)
+        p.returns(p.linear(result, "after_proj", sizes.hidden, "attention"), result)
 
     def run(self, call: BlockCall) -> Any:
         return tuple(self._compute(call, {"c": call.given["c"]}))
 
-    def build(self, draw: Draw, sizes: Sizes, **form: Any) -> Any:
+    def build(self, draw: RandomTensors, sizes: Sizes, **form: Any) -> Any:
         return super().build(draw, sizes, block_id=0 if sizes.first else 1)
 
-    def example(self, draw: Draw, sizes: Sizes, variant: Variant) -> Example:
+    def example(self, draw: RandomTensors, sizes: Sizes, variant: Variant) -> Example:
         c = draw(draw.batch, draw.tokens, sizes.hidden)
         return Example(super().example(draw, sizes, variant).arguments | {"c": c}, (c, c))
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from lorasafe.comfyui.fused.calls import BlockCall
-    from lorasafe.comfyui.fused.examples import Draw
+    from lorasafe.comfyui.fused.examples import RandomTensors
 
 HEAD = 128
 TIME_WIDTH = 256
@@ -65,7 +65,7 @@ class Block(BlockType):
         q = p.rope(p.group_rms_norm(q, "attention.q_norm", HEAD), pe, HEAD)
         k = p.rope(p.group_rms_norm(k, "attention.k_norm", HEAD), pe, HEAD)
         attn = p.attend(q, k, v, HEAD, "attention", **asked(variant, "x_mask"))
-        y = p.linear(attn, "attention.out", hidden, "strict")
+        y = p.linear(attn, "attention.out", hidden, "attention")
         x = leaving(x, p.clamp_fp16(y), "attention")
 
         h = entering(x, "ffn")
@@ -105,13 +105,13 @@ class Block(BlockType):
     def narrow(self, sizes: Sizes) -> Sizes:
         return sizes._replace(hidden=2 * HEAD, mlp=2 * HEAD)
 
-    def build(self, draw: Draw, sizes: Sizes) -> Any:
+    def build(self, draw: RandomTensors, sizes: Sizes) -> Any:
         heads = sizes.hidden // HEAD
         form = {"modulation": sizes.modulated, "z_image_modulation": True, "operation_settings": draw.building}
         # ComfyUI rounds the MLP's width up to a multiple of the fifth argument, from the fraction that follows it.
         return draw.comfyui.JointTransformerBlock(0, sizes.hidden, heads, heads, sizes.mlp, 0.5, 1e-5, True, **form)
 
-    def example(self, draw: Draw, sizes: Sizes, variant: Variant) -> Example:
+    def example(self, draw: RandomTensors, sizes: Sizes, variant: Variant) -> Example:
         batch, tokens = draw.batch, draw.tokens
         x = draw(batch, tokens, sizes.hidden)
         arguments = {

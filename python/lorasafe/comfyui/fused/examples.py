@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 
-class Draw:
+class RandomTensors:
     """Seeded random tensors on one device. It leaves torch's own generator alone."""
 
     def __init__(

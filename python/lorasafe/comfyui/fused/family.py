@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from lorasafe.comfyui.fused.calls import BlockCall
-    from lorasafe.comfyui.fused.examples import Draw
+    from lorasafe.comfyui.fused.examples import RandomTensors
 
 
 class Example(NamedTuple):
@@ -76,11 +76,11 @@ class BlockType(ABC):
         """The sizes of a small block of the same form, for the first-use check."""
 
     @abstractmethod
-    def build(self, draw: Draw, sizes: Any) -> Any:
+    def build(self, draw: RandomTensors, sizes: Any) -> Any:
         """A new block of ComfyUI's class with exactly these sizes. The caller seeds its weights."""
 
     @abstractmethod
-    def example(self, draw: Draw, sizes: Any, variant: Any) -> Example:
+    def example(self, draw: RandomTensors, sizes: Any, variant: Any) -> Example:
         """A call of such a block that has this variant, with `draw.batch` and, in all streams, about `draw.tokens`."""
 
     @property

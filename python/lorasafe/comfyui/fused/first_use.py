@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from lorasafe import _native
 from lorasafe.comfyui.fused.comfy_block import ComfyBlock
 from lorasafe.comfyui.fused.context import Context
-from lorasafe.comfyui.fused.examples import Draw
+from lorasafe.comfyui.fused.examples import RandomTensors
 from lorasafe.comfyui.fused.family import BlockType
 from lorasafe.comfyui.fused.leaves import LeafRunners
 from lorasafe.comfyui.fused.runner import BlockRunner
@@ -45,13 +45,13 @@ def check(known: ComfyBlock, executor: Executor, dtype: torch.dtype, variant: An
             key = (known.code.functions, form, device, precision)
             if key not in _results:
                 with device.unreported():
-                    _results[key] = _verdict(*form, Draw(known.namespace, device.device, precision))
+                    _results[key] = _verdict(*form, RandomTensors(known.namespace, device.device, precision))
             if _results[key]:
                 return _results[key]
     return None
 
 
-def _verdict(block_type: BlockType, sizes: Any, variant: Any, chunked: bool, draw: Draw) -> Fallback | None:
+def _verdict(block_type: BlockType, sizes: Any, variant: Any, chunked: bool, draw: RandomTensors) -> Fallback | None:
     try:
         error = difference(block_type, sizes, variant, chunked, draw)
     except (comfy.model_management.InterruptProcessingException, torch.OutOfMemoryError):
@@ -64,7 +64,7 @@ def _verdict(block_type: BlockType, sizes: Any, variant: Any, chunked: bool, dra
 
 
 @torch.no_grad()
-def difference(block_type: BlockType, sizes: Any, variant: Any, chunked: bool, draw: Draw) -> float:
+def difference(block_type: BlockType, sizes: Any, variant: Any, chunked: bool, draw: RandomTensors) -> float:
     """The relative error of the program on the family's example, in its results and in what it does to its inputs."""
     block, (arguments, streams) = block_type.build(draw, sizes), block_type.example(draw, sizes, variant)
     seed_weights(block, block_type.describe(sizes, chunked, variant).head_leaves, draw)
@@ -86,7 +86,7 @@ def difference(block_type: BlockType, sizes: Any, variant: Any, chunked: bool, d
     return float((got - expected).norm() / expected.norm())
 
 
-def seed_weights(block: Any, head_leaves: set[str], draw: Draw) -> None:
+def seed_weights(block: Any, head_leaves: set[str], draw: RandomTensors) -> None:
     for path, module in block.named_modules():
         if isinstance(module, torch.nn.Linear):  # Under dynamic VRAM, a new layer has no parameters yet.
             outputs, inputs = module.out_features, module.in_features

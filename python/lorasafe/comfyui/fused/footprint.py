@@ -16,7 +16,7 @@ def _image_tokens(_: Mapping[str, Sequence[int]], width: int, height: int, frame
 
 @dataclass(frozen=True)
 class Footprint:
-    """`model` is ComfyUI's diffusion model."""
+    """What the placement planner needs to count a family's memory. `model` is ComfyUI's diffusion model."""
 
     latent_in: tuple[str, ...]
     """The layers that may embed a latent's tokens, by path. The widest one that the model has counts."""

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lorasafe.comfyui.fused.context import Context
-from lorasafe.comfyui.fused.examples import Draw
+from lorasafe.comfyui.fused.examples import RandomTensors
 from lorasafe.comfyui.fused.family import Example
 from lorasafe.comfyui.fused.runner import BlockRunner, Planned
 from lorasafe.comfyui.internals.layer_calls import FORCE_FORWARD
@@ -37,7 +37,7 @@ _STREAM_SCALE = 2**-6
 _RUNS_BEFORE_A_GRAPH = 2
 
 
-class QuickDraw(Draw):
+class QuickRandomTensors(RandomTensors):
     """Repeats a few seeded values on the device. Drawing millions on the CPU would take longer than the trials."""
 
     @functools.cached_property
@@ -122,7 +122,7 @@ class BlockTrials:
     @functools.cached_property
     def _example(self) -> Example:
         known, x = self._planned.known, self._planned.x
-        draw = QuickDraw(known.namespace, x.device, x.dtype, batch=1, tokens=self.tokens)
+        draw = QuickRandomTensors(known.namespace, x.device, x.dtype, batch=1, tokens=self.tokens)
         example = known.type.example(draw, known.type.sizes(known.block), known.type.plain_variant)
         example.arguments["transformer_options"]["optimized_attention_override"] = self._attention
         for stream in {id(stream): stream for stream in example.streams}.values():

@@ -22,7 +22,7 @@ from comfy.patcher_extension import CallbacksMP
 from torch import Tensor, nn
 
 from lorasafe.comfyui.internals.clones import clone_whole, copy_attributes
-from lorasafe.comfyui.internals.places import RAM, Layout, can_stream, placed_dtype, stored_bytes
+from lorasafe.comfyui.internals.places import RAM, ModulePlaces, can_stream, placed_dtype, stored_bytes
 from lorasafe.engine.placement.routing import current
 from lorasafe.engine.tensors import stored_parameters
 
@@ -43,8 +43,8 @@ class Residency:
 
     budgets: object = None
     """Of the node that made `wanted`."""
-    wanted: Layout | None = None
-    applied: Layout | None = None
+    wanted: ModulePlaces | None = None
+    applied: ModulePlaces | None = None
     merged_in_ram: frozenset[str] = frozenset()
     """Under `applied`, the layers whose patches are merged into their weights even when those are streamed."""
     stamp: uuid.UUID | None = None
@@ -138,19 +138,19 @@ class Placed(ModelPatcher):
         return clone
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> ModulePlaces:
         """The latest plan's. Before there is one, every matrix stays in RAM."""
         state = residency(self.model)
         if state.wanted is not None and state.budgets is self.budgets:
             return state.wanted
-        return Layout({"": (self.load_device, True)})
+        return ModulePlaces({"": (self.load_device, True)})
 
-    def follow(self, layout: Layout) -> None:
+    def follow(self, layout: ModulePlaces) -> None:
         """Makes `layout` the next to load."""
         state = residency(self.model)
         state.wanted, state.budgets = layout, self.budgets
 
-    def _make_room(self, layout: Layout) -> None:
+    def _make_room(self, layout: ModulePlaces) -> None:
         """The node's model and its text encoders share its budgets, however much else the device has free."""
         for other in management.loaded_models():
             if isinstance(other, Placed) and other.budgets is self.budgets and other.model is not self.model:

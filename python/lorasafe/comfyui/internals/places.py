@@ -33,7 +33,7 @@ def placed_dtype(module: nn.Module, name: str, tensor: Tensor) -> torch.dtype:
 
 
 @dataclass
-class Layout:
+class ModulePlaces:
     """Modules are named by their paths from the patcher's model. One that is not named goes with its parent."""
 
     places: dict[str, tuple[torch.device, bool]] = field(default_factory=dict)
@@ -47,11 +47,11 @@ class Layout:
         self.places |= {prefix + name: (device, False) for name in share.resident}
         self.places |= {prefix + name: (device, True) for name in share.streamed}
 
-    def on_one_device(self) -> Layout:
+    def on_one_device(self) -> ModulePlaces:
         """This layout, with the blocks of other devices streamed to the first. It needs none of our routing."""
         home = self.places[""][0]
         places = {path: (home, streamed or device != home) for path, (device, streamed) in self.places.items()}
-        return Layout(places, {home: self.peaks[home]}, {home: self.spare[home]})
+        return ModulePlaces(places, {home: self.peaks[home]}, {home: self.spare[home]})
 
     def place(self, path: str) -> tuple[torch.device, bool]:
         while path not in self.places:

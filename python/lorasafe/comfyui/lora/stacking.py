@@ -18,7 +18,7 @@ from lorasafe.comfyui.lora.slots import APPLIED, Applied, InputError, Slot, appl
 REMEDY = "Pick a LoRA made for this model, or set on_mismatch to warn (leave it out) or to apply_what_fits."
 
 
-class Stack:
+class StackedModels:
     """Clones of `model` and `clip` with `slots` applied in order. The originals never change."""
 
     def __init__(self, model: Any, clip: Any | None, slots: list[Slot], on_mismatch: str) -> None:

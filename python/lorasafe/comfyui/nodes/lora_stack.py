@@ -133,9 +133,9 @@ class LoRAStack:
         if problem := native.problem():
             raise RuntimeError(problem)
 
-        from lorasafe.comfyui.lora.stacking import Stack
+        from lorasafe.comfyui.lora.stacking import StackedModels
 
-        stack = Stack(model, clip, filled, on_mismatch)
+        stack = StackedModels(model, clip, filled, on_mismatch)
         self._held = stack.files
         _with_mode(stack.model, lora_mode, unique_id)
         warnings = [editor.WARNING + warning for warning in stack.warnings]

@@ -17,7 +17,7 @@ from torch import nn
 from lorasafe import _native
 from lorasafe.comfyui.internals import methods
 from lorasafe.comfyui.internals.placed_patcher import Placed, placed, residency
-from lorasafe.comfyui.internals.places import RAM, Layout
+from lorasafe.comfyui.internals.places import RAM, ModulePlaces
 from lorasafe.comfyui.internals.swaps import install
 from lorasafe.comfyui.placement.description import describe
 from lorasafe.comfyui.placement.hardware import NODE, Budgets, blaming, workspace_bytes
@@ -64,8 +64,8 @@ class _Entry:
             return getattr(type(patcher.model), self.name)(patcher.model, tokens, *args, **kwargs)
 
 
-def _plan(patcher: Placed, devices: dict[str, torch.device], tokens: Any, more: int) -> tuple[Layout, list[str]]:
-    layout, tables = Layout({"": (patcher.load_device, False)}), []
+def _plan(patcher: Placed, devices: dict[str, torch.device], tokens: Any, more: int) -> tuple[ModulePlaces, list[str]]:
+    layout, tables = ModulePlaces({"": (patcher.load_device, False)}), []
     layout.places |= {name: (device, False) for name, device in devices.items()}
     prompts = list(tokens.values()) if isinstance(tokens, dict) else [tokens]
     lengths = [len(section) for sections in prompts for section in sections]
@@ -94,7 +94,7 @@ def _plan(patcher: Placed, devices: dict[str, torch.device], tokens: Any, more: 
 
 
 def _route(
-    undo: ExitStack, model: nn.Module, names: list[str], device: torch.device, layout: Layout, tables: list[str]
+    undo: ExitStack, model: nn.Module, names: list[str], device: torch.device, layout: ModulePlaces, tables: list[str]
 ) -> None:
     """Runs the encoders `names` on `device`, where they take turns in one pair of buffers."""
     stops = []

@@ -21,7 +21,7 @@ from lorasafe.comfyui.fused.footprint import Footprint, planner_model
 from lorasafe.comfyui.internals import batching, bypass, methods, second_models
 from lorasafe.comfyui.internals.editor import PlacementInputError
 from lorasafe.comfyui.internals.placed_patcher import Placed, placed
-from lorasafe.comfyui.internals.places import Layout
+from lorasafe.comfyui.internals.places import ModulePlaces
 from lorasafe.comfyui.internals.swaps import install
 from lorasafe.comfyui.placement.description import describe
 from lorasafe.comfyui.placement.hardware import NODE, Budgets, blaming, workspace_bytes
@@ -148,7 +148,7 @@ def _prepare_sampling(executor: Any, patcher: ModelPatcher, shape: Any, conds: A
     if running := options.get(report.OPTION):
         running.placement = plan.figures
 
-    layout = Layout({"": (patcher.load_device, False)})
+    layout = ModulePlaces({"": (patcher.load_device, False)})
     for budget, share in zip(budgets, plan.shares, strict=True):
         if share.peak_bytes:
             layout.add(share, torch.device(budget.device), budget.bytes, f"{ROOT}.")
@@ -168,7 +168,7 @@ def _prepare_sampling(executor: Any, patcher: ModelPatcher, shape: Any, conds: A
 def _run_unplanned(undo: ExitStack, guider: Any, patcher: Placed, running: report.Report) -> None:
     """Until `undo` closes, `patcher` runs as the guider's second model, and leaves the device to the main one."""
     running.warn(UNPLANNED)
-    patcher.follow(Layout({"": (patcher.load_device, True)}))
+    patcher.follow(ModulePlaces({"": (patcher.load_device, True)}))
     second_models.load_together(guider)
     _route(undo, patcher, patcher.layout)
 
@@ -234,7 +234,7 @@ def _residuals(control: Any, model: Any, lists: Sequence[str]) -> Iterator[int]:
         yield 0 if control is None else blocks(model)
 
 
-def _route(undo: ExitStack, patcher: Placed, layout: Layout) -> None:
+def _route(undo: ExitStack, patcher: Placed, layout: ModulePlaces) -> None:
     """Until `undo` closes, calls of the loaded model follow `layout`."""
     base, home = patcher.model, patcher.load_device
     model, apply_model = base.diffusion_model, base._apply_model

@@ -46,12 +46,12 @@ def targets(modules: Mapping[str, Module], settings: CompileSettings, roles: Rol
         return [WHOLE_MODEL]
 
     found = [
-        path for path in modules if (_role(path, roles) in ("qkv", "strict") if by_leaf else _BLOCK.fullmatch(path))
+        path for path in modules if (_role(path, roles) in ("qkv", "attention") if by_leaf else _BLOCK.fullmatch(path))
     ]
     if by_leaf and settings.allow_flux_inferred_targets:
-        strict = tuple(f"{path}." for path in found)
+        inside = tuple(f"{path}." for path in found)
         linears = (path for path, module in modules.items() if hasattr(module, "in_features"))
-        found += [path for path in linears if _role(path, roles) and not f"{path}.".startswith(strict)]
+        found += [path for path in linears if _role(path, roles) and not f"{path}.".startswith(inside)]
     return found or ([WHOLE_MODEL] if settings.fallback_to_full_model_if_no_targets else [])
 
 

@@ -20,7 +20,7 @@ CONTEXT_WIDTH = {"flux1": 4096, "klein": 7680}
 ROWS = {
     "eager": "plain ComfyUI",
     "stock": "ComfyUI's TorchCompileModel",
-    "leaves": "torch.compile on the strict leaves",
+    "leaves": "torch.compile on attention's linear layers",
     "blocks": "torch.compile on each block",
     "bypass": "ComfyUI's bypass LoRA loader",
     "ours": "our node at its defaults",

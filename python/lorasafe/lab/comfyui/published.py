@@ -14,7 +14,7 @@ from lorasafe.comfyui.fused.context import Context
 from lorasafe.comfyui.fused.family import Family
 from lorasafe.comfyui.fused.leaves import LeafRunners
 from lorasafe.comfyui.fused.runner import BlockRunner, Planned
-from lorasafe.comfyui.fused.trials import BlockTrials, QuickDraw, kind_of, question, work_of
+from lorasafe.comfyui.fused.trials import BlockTrials, QuickRandomTensors, kind_of, question, work_of
 from lorasafe.engine.plans import Call
 from lorasafe.engine.tuning import Choice
 from lorasafe.report import Report
@@ -39,7 +39,7 @@ def try_out(family: Family, device: torch.device, sizes: Any = None) -> tuple[st
         raise LackedError("this ComfyUI does not have that model") from None
     has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16 if has_bf16 else torch.float16
-    draw, sizes = QuickDraw(comfyui, device, dtype, batch=1), sizes or block_type.published
+    draw, sizes = QuickRandomTensors(comfyui, device, dtype, batch=1), sizes or block_type.published
     block = block_type.build(draw, sizes)
     first_use.seed_weights(block, set(), draw)
 

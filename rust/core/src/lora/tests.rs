@@ -152,15 +152,17 @@ fn any_file_is_read_or_refused_by_name_and_what_fits_applies() {
             Ok((fit, lora)) => {
                 assert!(lora.report(&fit).iter().all(|line| !line.contains(char::is_control)));
                 assert!(fit.mismatch.is_none() || fit.patches.is_empty());
-                // In order, since a patch may need the width that an earlier one gave its parameter.
-                let mut weights = std::collections::HashMap::new();
+                let mut padded = None;
                 for patch in fit.patches.iter().filter(|patch| patch.change.shape().is_some()) {
                     let shape = model.parameter(&patch.key, false).unwrap().shape;
-                    let weight = weights.entry(&patch.key).or_insert_with(|| {
-                        super::Tensor::ones(shape, candle_core::DType::F32, &candle_core::Device::Cpu).unwrap()
-                    });
-                    *weight = patch.apply(weight, 0.5).unwrap();
-                    assert_eq!(weight.dims()[0], shape.0);
+                    let weight =
+                        super::Tensor::ones(shape, candle_core::DType::F32, &candle_core::Device::Cpu).unwrap();
+                    // A wider replacement comes straight after the patch that pads its parameter.
+                    let weight = padded.take().filter(|_| patch.change.kind() == "set").unwrap_or(weight);
+                    let patched = patch.apply(&weight, 0.5).unwrap();
+                    let rows = if patch.widens { patch.change.shape().unwrap().0 } else { weight.dims()[0] };
+                    assert_eq!(patched.dims()[0], rows);
+                    padded = patch.widens.then_some(patched);
                     applied += 1;
                 }
             }

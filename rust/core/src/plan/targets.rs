@@ -15,7 +15,7 @@ impl Settings {
     pub(super) fn targets(&self, role: Role) -> bool {
         let inferred = self.allow_flux_inferred_targets && !self.graphs;
         match role {
-            Role::Qkv | Role::Strict => true,
+            Role::Qkv | Role::Attention => true,
             Role::Mlp => !self.compile_transformer_only || inferred,
         }
     }

@@ -15,7 +15,7 @@ fn block() -> Value {
         json!({"operation": "input", "name": "x", "kind": "tokens", "stream": 0, "width": 128, "updated": false}),
         linear(0, "attn.qkv", "qkv"),
         json!({"operation": "callback", "name": "attention", "arguments": [1], "stream": 0, "width": 128}),
-        linear(2, "attn.proj", "strict"),
+        linear(2, "attn.proj", "attention"),
         linear(3, "mlp.0", "mlp"),
         json!({"operation": "activate", "x": 4, "activation": "gelu_tanh"}),
         linear(5, "mlp.2", "mlp"),
@@ -68,15 +68,19 @@ fn leaves_where(description: &Description, holds: impl Fn(&LeafPlan) -> bool) ->
 
 #[test]
 fn targets_follow_the_table() {
-    let (strict, all) = (&["attn.qkv", "attn.proj"][..], &["attn.qkv", "attn.proj", "mlp.0", "mlp.2"][..]);
+    let (attention, all) = (&["attn.qkv", "attn.proj"][..], &["attn.qkv", "attn.proj", "mlp.0", "mlp.2"][..]);
     let (none, qkv) = (&[][..], &["attn.qkv"][..]);
     for (inputs, fused, captured) in [
         (json!({}), all, none),
-        (json!({"compile_transformer_only": true}), strict, none),
+        (json!({"compile_transformer_only": true}), attention, none),
         (json!({"compile_transformer_only": true, "allow_flux_inferred_targets": true}), all, none),
         (json!({"graphs": true}), all, qkv),
-        (json!({"graphs": true, "compile_transformer_only": true}), strict, qkv),
-        (json!({"graphs": true, "compile_transformer_only": true, "allow_flux_inferred_targets": true}), strict, qkv),
+        (json!({"graphs": true, "compile_transformer_only": true}), attention, qkv),
+        (
+            json!({"graphs": true, "compile_transformer_only": true, "allow_flux_inferred_targets": true}),
+            attention,
+            qkv,
+        ),
     ] {
         let description = described(inputs.clone());
         assert_eq!(leaves_where(&description, |leaf| leaf.native), fused, "{inputs}");

@@ -59,10 +59,10 @@ pub enum Kind {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
-    /// A strict leaf that makes q, k or v and nothing else: the only kind that a CUDA graph may hold.
+    /// A leaf of attention that makes q, k or v and nothing else: the only kind that a CUDA graph may hold.
     Qkv,
     /// Any other leaf that `compile_transformer_only` keeps.
-    Strict,
+    Attention,
     Mlp,
 }
 

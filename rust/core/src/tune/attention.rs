@@ -96,7 +96,10 @@ impl Kernel {
 
     /// Whether it differs from the formula by rounding alone.
     pub const fn is_exact(self) -> bool {
-        !matches!(self, Self::Sage | Self::KitchenInt8)
+        match self {
+            Self::TorchFlash | Self::TorchCudnn | Self::TorchEfficient | Self::FlashAttn | Self::CandleFlash => true,
+            Self::Sage | Self::KitchenInt8 => false,
+        }
     }
 
     /// Why this kernel cannot serve `call`, where that is known without running it.
