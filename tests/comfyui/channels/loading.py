@@ -28,7 +28,7 @@ def callback_on_load(job, level):
     job.patcher.set_model_sampler_post_cfg_function(lambda inputs: inputs["denoised"] * (1 + first_loads()))
 
 
-@channel()
+@channel(no_range="the stock loader drops the attribute, so the runs with and without it differ in more")
 def attribute_on_the_model(job, level):
     """As LanPaint's sampler does, it reads its setting back from the guider's patcher."""
 
