@@ -157,18 +157,23 @@ class Editor:
             self.open(EMPTY)
             self.setting("Comfy.VueNodes.Enabled", self.is_vue)
 
-    def open(self, saved, name=None):
+    def open(self, saved, name=None, keep_others=False):
         """Opens an editor file or an API prompt in a new tab."""
         name = name or f"test {next(TABS)}"
         self.page.mouse.move(300, 700)  # Over a tab, it would bring up a preview.
+        if self.js("app.canvas.graph !== app.rootGraph"):
+            self.js("app.canvas.setGraph(app.rootGraph)")
+            self.settle()
         call = "app.loadGraphData(saved, true, true, name)" if "nodes" in saved else "app.loadApiJson(saved, name)"
-        self.js(f"async ([saved, name]) => {{ app.canvas.setGraph(app.rootGraph); await {call}; }}", [saved, name])
+        self.js(f"async ([saved, name]) => {{ await {call}; }}", [saved, name])
         self.until(f"app.extensionManager.workflow.activeWorkflow.filename === '{name}'")
+        if not keep_others:
+            self.close_other_tabs()
         self.js("app.graph.nodes.flatMap((node) => node.widgets ?? []).forEach(keepSeed); noteChanges()")
         self.settle()
 
     def close_other_tabs(self):
-        """Each open tab makes the page slower."""
+        """Each slows the page. And 1.48 gives all API prompts one id, so that leaving a subgraph may change tabs."""
         self.js(
             """async () => {
                 const tabs = app.extensionManager.workflow;

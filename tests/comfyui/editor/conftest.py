@@ -86,7 +86,6 @@ def _using(window, renderer):
     window.use(renderer)
     window.errors.clear()
     yield window
-    window.close_other_tabs()
     assert not window.errors
 
 

@@ -54,7 +54,7 @@ def test_a_report_lands_in_its_own_tab(editor):
     tabs = editor.page.locator(".workflow-tabs")
     mine, other = f"mine{editor.is_vue}", f"other{editor.is_vue}"
     editor.open(graph(**files(2)), other)
-    editor.open(uncached(), mine)
+    editor.open(uncached(), mine, keep_others=True)
     # The prompt reaches the server only once the other tab is showing.
     editor.js(
         """() => {
