@@ -194,7 +194,7 @@ def test_markup_in_a_name_or_in_metadata_stays_text(editor):
     about = page.locator(".ls-more:visible").inner_text()
     assert HTML_NAME in about and HTML_MODEL in about and HTML_WORD in about
     editor.run()
-    warning = page.locator(".ls-warning:visible").inner_text()
+    warning = page.locator(".ls-warning:visible", has_text="It seems made for").inner_text()
     assert HTML_NAME in warning and HTML_MODEL in warning
     assert page.locator(".lorasafe :is(img, b, em, a, script)").count() == 0 and editor.js("window.injected") is None
 
