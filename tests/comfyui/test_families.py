@@ -396,7 +396,7 @@ def test_the_attention_swap_reaches_fused_blocks(variant):
 def test_a_placement_splits_it_and_stays_within_each_budget(variant, monkeypatch):
     def tight(model, workload, budgets, available, real=placed.plan_model):
         (share,) = real(model, workload, budgets[:1], available).shares
-        return real(model, workload, [(name, share.peak_bytes - 1) for name, _ in budgets], available)
+        return real(model, workload, [it._replace(bytes=share.peak_bytes - 1) for it in budgets], available)
 
     expected, patched = plain(variant), adapted(variant)
     monkeypatch.setattr(placed, "plan_model", tight)

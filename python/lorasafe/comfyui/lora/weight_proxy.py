@@ -8,6 +8,7 @@ code takes the stand-in away while it uses the weight.
 from __future__ import annotations
 
 import copy
+import functools
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -181,7 +182,10 @@ class WeightProxy:
         scale = 1.0 if input_scale is None else input_scale.to(weight.device, torch.float32)
         values, stored = self._add_stack(weight.to(torch.float32, copy=True), scale), self.stored()
         if isinstance(stored, QuantizedTensor) and weight.dtype == stored.dtype:
-            return stand_in(_Fetched(self, weight, values), weight.shape, weight.dtype, QuantizedTensor)
+            fetched = stand_in(_Fetched(self, weight, values), weight.shape, weight.dtype, QuantizedTensor)
+            # After ComfyUI 0.33, a layer that multiplies in full precision calls this before `linear`.
+            vars(fetched)["dequantize"] = functools.partial(values.to, weight.dtype)
+            return fetched
         return self.rounded(values, weight.dtype)
 
     def _with_gguf_patch(self) -> Tensor:
