@@ -494,7 +494,7 @@ def test_kleins_kind_of_text_encoder_streams(model):
     with pretending(3.5 * MIB) as machine:
         actual = node("Placement", model, "auto", clip)[1].encode_from_tokens(tokens)
         assert_matches(machine, actual, expected)
-    assert machine.plans[-1].in_comfyui == ["qwen.transformer.model.embed_tokens"]
+    assert machine.plans[-1].in_ram == ["qwen.transformer.model.embed_tokens"]
     assert len(machine.plans[-1].shares[0].streamed) > 3
 
 
