@@ -385,7 +385,7 @@ def test_a_second_process_tunes_nothing_and_gives_the_same_bits(clock, comfyui, 
     from lorasafe.cli import evidence
 
     shown = " ".join(itertools.chain.from_iterable(evidence.choices()))
-    assert shown.count("the fused block with ComfyUI's matmuls (on 22 tokens: fused 10 ms, host_leaves 1 ms") == 2
+    assert shown.count("the fused block with ComfyUI's matmuls (on 22 tokens: fused 10 ms, comfy_leaves 1 ms") == 2
     assert main(["doctor", "--clear-choices"]) == 0 and "deleted: 2" in capsys.readouterr().out
     tuning.autotuner.cache_clear()
     clock.costs = {"fused": 1}

@@ -6,7 +6,6 @@ It loads without the native module.
 from __future__ import annotations
 
 import functools
-import logging
 from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
@@ -57,7 +56,7 @@ def declines(patcher: Patcher, settings: CompileSettings, report: Report) -> boo
     if settings.engine != "auto" or not (reason := _obstacle(patcher, settings)):
         return False
     report.engine = None
-    _warn(report, f"nothing compiled: {reason}")
+    report.warn(f"nothing compiled: {reason}")
     return True
 
 
@@ -76,12 +75,6 @@ def _obstacle(patcher: Patcher, settings: CompileSettings) -> str | None:
     if not targets(dict(model.named_modules()), settings, families.leaf_roles()):
         return _NO_TARGETS
     return _failures.get((type(model), settings)) or (compiler.toolchain_problem(device) if inductor else None)
-
-
-def _warn(report: Report, text: str) -> None:
-    if text not in report.notes:
-        logging.warning("LoRA-Safe Compile: %s", text)
-    report.warn(text)
 
 
 def _apply_model(settings: CompileSettings, executor: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
