@@ -111,7 +111,7 @@ class _Call:
     def install(self) -> None:
         paths = targets(self._modules, self._settings, self._roles)
         if not paths:
-            return _warn(self._report, f"nothing compiled: {_NO_TARGETS}")
+            return self._report.warn(f"nothing compiled: {_NO_TARGETS}")
         if self._settings.backend == "inductor" and self._settings.engine != "auto":
             _check_toolchain(self._device)
         share_classes(self._undo, self._modules.values())
@@ -179,7 +179,7 @@ class _Call:
         output = compiler.compiler_for(options, self._state).run(name, forward, args, kwargs)
         if failure := compiler.tally.failure:
             _failures[self._kind] = failure
-            _warn(self._report, f"the run went on uncompiled from {name}: {failure}")
+            self._report.warn(f"the run went on uncompiled from {name}: {failure}")
         elif compiler.tally.ran > before:
             self._report.fused.add(name)
         else:
