@@ -26,7 +26,7 @@ from lorasafe.engine import formats
 from lorasafe.engine.formats import OF_DTYPE, WeightFormat
 from lorasafe.engine.regions import Leaf
 from lorasafe.engine.rotation import int8_fault
-from lorasafe.engine.tensors import PLAIN_TENSORS, stored_parameters, stored_weight
+from lorasafe.engine.tensors import PLAIN_TENSORS, stored_parameters
 from lorasafe.fallbacks import Fallback, Reason
 
 _KNOWN_TENSORS = {"weight", "bias", "input_scale", "pre_quant_scale", "scale_weight", "scale_input"}
@@ -63,7 +63,8 @@ class Layout:
 
     def in_place(self, leaf: Linear, x: Tensor) -> Leaf | None:
         """What `borrow` would lend, if that needs no cast. It never has a run's LoRAs in it."""
-        weight, bias = stored_weight(leaf), stored_parameters(leaf).get("bias")
+        stored: Any = stored_parameters(leaf)
+        weight, bias = stored.get("weight"), stored.get("bias")
         return self._lent(leaf, weight, bias, x) if casting.is_ready(leaf, weight, bias, x) else None
 
     def _lent(self, leaf: Linear, weight: Tensor, bias: Tensor | None, x: Tensor) -> Leaf:
