@@ -50,6 +50,7 @@ class Memory:
         self.most_pins = max(self.most_pins, self.pins)
         return None if self.fate == "no room" else self.signatures[allocation[1]]
 
+    @torch.inference_mode()  # A second GPU's thread is not in that mode.
     def unpin(self, allocation):
         self.pins -= 1
         if self.fate == "evicted":
