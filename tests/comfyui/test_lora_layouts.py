@@ -9,6 +9,7 @@ import comfy.sd
 import comfy.supported_models
 import pytest
 import torch
+from comfy.ldm.hunyuan_video.model import HunyuanVideoParams
 from lora_cases import Case
 from lorasafe.comfyui.internals import editor
 from lorasafe.comfyui.lora import slots
@@ -174,12 +175,12 @@ def test_separate_projections_reach_a_fused_layer_with_no_table(layers, pieces):
 
 
 def test_hunyuanvideo_takes_diffusers_names_unless_the_file_may_be_fluxs():
+    newer = {"meanflow_sum": False} if "meanflow_sum" in HunyuanVideoParams.__annotations__ else {}
     model = hollow(
         "HunyuanVideo", image_model="hunyuan_video", in_channels=16, out_channels=16, patch_size=[1, 2, 2],
         vec_in_dim=8, context_in_dim=8, hidden_size=3072, mlp_ratio=4.0, num_heads=24, depth=20, depth_single_blocks=1,
         theta=256, axes_dim=[16, 56, 56], qkv_bias=True, guidance_embed=True, byt5=False, meanflow=False,
-        meanflow_sum=False,
-        use_cond_type_embedding=False, vision_in_dim=None,
+        use_cond_type_embedding=False, vision_in_dim=None, **newer,
     )  # fmt: skip
     case = Case()
     case.pair("transformer.single_transformer_blocks.0.attn.to_v", 3072, 3072, rank=1)

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 from uuid import UUID
 
-import torch
+if TYPE_CHECKING:
+    import torch
+    from torch.nn import Module
+else:
+    Module = object  # Loading the pack must not import torch.
 
 
 class Patcher(Protocol):
@@ -53,7 +57,7 @@ class Patcher(Protocol):
     def patch_weight_to_device(self, key: str, device_to: torch.device | None = None) -> Any: ...
 
 
-class Linear(torch.nn.Module):
+class Linear(Module):
     """A linear layer of `comfy.ops`, for annotations only. Each format's class has further attributes."""
 
     in_features: int
