@@ -144,10 +144,10 @@ def test_a_saved_model_has_the_patch_on_its_table(tmp_path):
     stored = zoo.checkpoint(WAN)
     base, expected, plain = zoo.load(stored), zoo.sample(WAN, summed(1)), zoo.sample(WAN, summed(0))
     ours = stacked(base, WITH_TABLE)
-    for _ in range(2):
+    for name in ("first.safetensors", "second.safetensors"):  # Windows cannot replace a file that is mapped.
         assert relative_error(zoo.sample(WAN, ours), expected) < TOLERANCE and not last_report().merged
-        comfy.sd.save_checkpoint(str(tmp_path / "saved.safetensors"), ours)
-        saved = safetensors.torch.load_file(tmp_path / "saved.safetensors")
+        comfy.sd.save_checkpoint(str(tmp_path / name), ours)
+        saved = safetensors.torch.load_file(tmp_path / name)
         assert torch.allclose(saved[f"model.diffusion_model.{TABLE}"], stored.tensors[TABLE] + DIFF)
     assert relative_error(zoo.sample(WAN, base), plain) < TOLERANCE
     assert relative_error(zoo.sample(WAN, compiled(ours, lora_mode="merge")), expected) < TOLERANCE
