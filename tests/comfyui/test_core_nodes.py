@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from pathlib import Path
 
 from channels import CHANNELS
 from channels.core_nodes import table, takes_a_model, unimported
@@ -22,7 +23,7 @@ def code_of(name):
     """Nodes that share it differ only in their inputs, as those that merge each family by blocks do."""
     node = table()[name]
     code = inspect.unwrap(getattr(node, "execute" if hasattr(node, "define_schema") else node.FUNCTION)).__code__
-    return code.co_filename, code.co_firstlineno
+    return Path(code.co_filename).resolve(), code.co_firstlineno
 
 
 def test_every_core_node_that_takes_a_model_has_a_channel(comfyui):
